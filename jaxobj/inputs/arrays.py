@@ -1,0 +1,90 @@
+"""Turn data as users hold it into arrays, and choose the precision to work in."""
+
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+Data: TypeAlias = Any
+"""A JAX or NumPy array, a number, or anything else that NumPy converts, such as a list."""
+
+Tree: TypeAlias = Any
+"""Any pytree."""
+
+
+def as_array(name: str, x: Data) -> Data:
+    """`x` as an array or a Python number. Nothing is staged, so concrete values stay concrete under jit."""
+    if isinstance(x, tuple):
+        raise TypeError(
+            f"{name} must be one array, but is a {type(x).__name__} of {len(x)} parts. Pass one part, or use "
+            "a loss that takes several, such as gaussian_nll. A LinearHead goes through jo.reduce_loss."
+        )
+    if type(x) in (bool, int, float):
+        return x
+    if not isinstance(x, jax.Array):
+        traced = isinstance(x, list) and not is_concrete(x)
+        x = jnp.asarray(x) if traced else np.asarray(x)
+    if x.dtype.kind not in "biuf" and not is_floating(x):
+        raise TypeError(f"{name} must hold real numbers or booleans, but its dtype is {x.dtype}. Convert it.")
+    return _unwrappable(x)
+
+
+def _unwrappable(x: Data) -> Data:
+    """NumPy integers that would wrap around in JAX's 32 bits, as floats."""
+    if isinstance(x, np.ndarray) and x.dtype.kind in "iu" and x.size:
+        held = np.iinfo(jax.dtypes.canonicalize_dtype(x.dtype))
+        if held.dtype != x.dtype and (x.min() < held.min or x.max() > held.max):
+            return x.astype(np.float64)
+    return x
+
+
+def as_arrays(name: str, tree: Tree) -> Tree:
+    """`as_array` on each leaf, where a list of numbers counts as one leaf."""
+
+    def is_numbers(node: Any) -> bool:
+        return isinstance(node, list) and all(np.isscalar(x) for x in jax.tree.leaves(node))
+
+    return jax.tree.map(lambda x: as_array(name, x), tree, is_leaf=is_numbers)
+
+
+def is_array(x: Any) -> bool:
+    return isinstance(x, jax.Array | np.ndarray | np.generic)
+
+
+def is_floating(x: Any) -> bool:
+    """Whether `x` is an array of real floating-point numbers."""
+    return is_array(x) and jnp.issubdtype(x.dtype, jnp.floating)
+
+
+def is_concrete(tree: Tree) -> bool:
+    """Whether this process can read every value in `tree` now."""
+    return not any(
+        isinstance(x, jax.core.Tracer) or (isinstance(x, jax.Array) and not x.is_fully_addressable)
+        for x in jax.tree.leaves(tree)
+    )
+
+
+def working_dtype(*xs: Data) -> DTypeLike:
+    """float64 if an input is, else float32. Integers and Python numbers follow the others."""
+    sizes = [x.dtype.itemsize for x in xs if is_floating(x) and not getattr(x, "weak_type", False)]
+    return jax.dtypes.canonicalize_dtype(np.float64 if max(sizes, default=8) >= 8 else np.float32)
+
+
+def promoted(*xs: Data) -> list[jax.Array]:
+    """The inputs in their common working precision."""
+    dtype = working_dtype(*xs)
+    return [jnp.asarray(x, dtype) for x in xs]
+
+
+def widened(x: Data) -> Data:
+    """Narrow floats as float32 and narrow integers as int32, which neither overflow nor wrap as soon."""
+    if not is_array(x) or x.dtype == bool or x.dtype.itemsize >= 4:
+        return x
+    return x.astype(np.float32 if is_floating(x) else np.int32)
+
+
+def leading(x: Data, ndim: int) -> Data:
+    """`x` with axes of length 1 appended, so that it broadcasts along the leading axes of rank `ndim`."""
+    return x.reshape(x.shape + (1,) * (ndim - x.ndim))

@@ -1,0 +1,57 @@
+"""The values an input may take. Outside them: an error if it is concrete, NaN if it is traced."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxobj.inputs.arrays import Data, is_concrete, widened
+
+
+class Domain(NamedTuple):
+    """A test that works on NumPy and JAX arrays alike, and the words that finish "x must be ..."."""
+
+    contains: Callable[[Data], Data]
+    description: str
+
+    def require(self, name: str, x: Data, *, nan_passes: bool = False, advice: str = "") -> None:
+        """Raise if `x` is concrete and has an entry outside the domain."""
+        if not is_concrete(x):
+            return
+        x = widened(np.asarray(x))
+        inside = self.contains(x)
+        if inside.all():
+            return
+        outside = ~inside & ~np.isnan(x) if nan_passes else ~inside
+        if outside.any():
+            index = tuple(int(i) for i in np.unravel_index(outside.argmax(), x.shape))
+            place = f" at index {index}" if index else ""
+            raise ValueError(f"{name} must be {self.description}, but holds {x[index]}{place}.{advice}")
+
+
+FRACTION = Domain(lambda x: (x >= 0) & (x <= 1), "between 0 and 1")
+NON_NEGATIVE = Domain(lambda x: (x >= 0) & (x < np.inf), "finite and at least 0")
+POSITIVE = Domain(lambda x: (x > 0) & (x < np.inf), "finite and above 0")
+
+PADDING_ADVICE = " Correct it or, if it marks padding, leave it out with mask= in jo.reduce_loss or jo.Batch."
+
+
+def require_count(name: str, value: object) -> int:
+    """`value` as a Python integer of at least 1."""
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 1:
+        raise ValueError(f"{name} must be a whole number of at least 1, and not traced, but is {value!r}.")
+    return int(value)
+
+
+@jax.custom_jvp
+def nan_unless(valid: jax.Array, x: jax.Array) -> jax.Array:
+    """`x` where valid. Elsewhere NaN in the value and in every derivative, which `where` would zero."""
+    return jnp.where(valid, x, jnp.nan)
+
+
+@nan_unless.defjvp
+def _nan_unless_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    valid, x = primals
+    return nan_unless(valid, x), tangents[1] * jnp.where(valid, jnp.ones_like(x), jnp.nan)

@@ -1,0 +1,41 @@
+"""Part the floating-point arrays of a tree from whatever else it holds."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jaxobj.inputs.arrays import Data, Tree, is_array, is_floating
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Rest:
+    """A tree with some leaves taken out. It passes through `jit`, with what is not an array as static."""
+
+    arrays: dict[int, Data]
+    others: tuple[tuple[int, Any], ...] = dataclasses.field(metadata={"static": True})
+    places: tuple[int, ...] = dataclasses.field(metadata={"static": True})  # of the leaves taken out
+    structure: Any = dataclasses.field(metadata={"static": True})
+
+    def join(self, taken: list[Any]) -> Tree:
+        leaves = self.arrays | dict(self.others) | dict(zip(self.places, taken, strict=True))
+        return self.structure.unflatten([leaves[i] for i in range(len(leaves))])
+
+
+def split(tree: Tree, take: Callable[[Any], bool]) -> tuple[list[Data], Rest]:
+    leaves, structure = jax.tree.flatten(tree)
+    taken = {i: x for i, x in enumerate(leaves) if take(x)}
+    arrays = {i: x for i, x in enumerate(leaves) if i not in taken and is_array(x)}
+    others = tuple((i, x) for i, x in enumerate(leaves) if i not in taken and i not in arrays)
+    return list(taken.values()), Rest(arrays, others, tuple(taken), structure)
+
+
+def split_floats(tree: Tree) -> tuple[list[Data], Rest]:
+    return split(tree, is_floating)
+
+
+def for_jit(tree: Tree) -> Rest:
+    """A tree that may hold strings, functions and flags, in a form that `jit` takes. `.join([])` undoes it."""
+    return split(tree, lambda _: False)[1]

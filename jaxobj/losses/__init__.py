@@ -1,0 +1,1 @@
+"""Prediction and target to one value per example."""

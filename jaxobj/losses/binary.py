@@ -1,0 +1,106 @@
+"""Losses of one logit or score per yes-or-no question. Throughout, p = 1/(1 + e^−z)."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxobj.inputs.arrays import Data
+from jaxobj.inputs.domains import FRACTION, NON_NEGATIVE, Domain
+from jaxobj.losses.focus import focused
+from jaxobj.losses.kernel import elementwise
+from jaxobj.numerics.special import Logistic, logistic, times
+from jaxobj.numerics.sums import sums
+
+
+def binary_cross_entropy(
+    logits: Data, labels: Data, *, label_smoothing: Data = 0.0, positive_weight: Data = 1.0
+) -> Array:
+    """−w·y log p − (1 − y) log(1 − p), the Bernoulli negative log-likelihood.
+
+    Labels are in [0, 1], with the shape of the logits. Smoothing by ε makes them y(1 − ε) + ε/2. The
+    positive weight w is a scalar, or one per label on the last axis.
+
+    >>> round(float(binary_cross_entropy(0.0, True)), 4)
+    0.6931
+    """
+    return _binary_cross_entropy(
+        logits, labels, label_smoothing=label_smoothing, positive_weight=positive_weight
+    )
+
+
+@elementwise(labels=FRACTION, label_smoothing=FRACTION, positive_weight=NON_NEGATIVE)
+def _binary_cross_entropy(
+    logits: Array, labels: Array, *, label_smoothing: Array, positive_weight: Array
+) -> tuple[Array, ...]:
+    yes, no = (y * (1 - label_smoothing) + label_smoothing / 2 for y in (labels, 1 - labels))
+    return _log_loss(logistic(logits), positive_weight * yes, no)
+
+
+def _log_loss(p: Logistic, yes: Array, no: Array) -> tuple[Array, Array]:
+    """−yes · log p − no · log(1 − p), and its slope."""
+    agrees, disagrees = p.by_side(yes, no)
+    value = times(disagrees, p.size) + (yes + no) * p.log_norm
+    return value, p.signed(disagrees * p.larger - agrees * p.smaller)
+
+
+def multilabel_cross_entropy(
+    logits: Data, labels: Data, *, label_smoothing: Data = 0.0, positive_weight: Data = 1.0
+) -> Array:
+    """`binary_cross_entropy` summed over the last axis: one value for each set of independent labels.
+
+    To mask single labels, use `binary_cross_entropy`, which keeps that axis.
+
+    >>> round(float(multilabel_cross_entropy([0.0, 0.0], [1, 0])), 4)
+    1.3863
+    """
+    return sum_over_labels(
+        binary_cross_entropy(logits, labels, label_smoothing=label_smoothing, positive_weight=positive_weight)
+    )
+
+
+def sum_over_labels(values: Array) -> Array:
+    if values.ndim == 0:
+        raise ValueError("logits are a scalar, but need labels on their last axis. Use logits[..., None].")
+    return sums(values)[0]
+
+
+def binary_focal(logits: Data, labels: Data, *, gamma: Data = 2.0, alpha: Data | None = None) -> Array:
+    """Cross-entropy × (1 − p_true)^γ, which turns down easy examples. p_true = y·p + (1 − y)(1 − p).
+
+    Labels are in [0, 1]. With α, positives count α and negatives 1 − α.
+
+    >>> round(float(binary_focal(0.0, 1)), 4)
+    0.1733
+    """
+    return _binary_focal(logits, labels, gamma=gamma, **({} if alpha is None else {"alpha": alpha}))
+
+
+@elementwise(labels=FRACTION, gamma=NON_NEGATIVE, alpha=FRACTION)
+def _binary_focal(logits: Array, labels: Array, *, gamma: Array, alpha: Array | None = None) -> tuple[Array, ...]:
+    p = logistic(logits)
+    agrees, disagrees = p.by_side(labels, 1 - labels)
+    miss = disagrees * p.larger + agrees * p.smaller
+    log_loss, slope = _log_loss(p, labels, 1 - labels)
+    value, per_log_loss, per_miss = focused(log_loss, miss, gamma)
+    slope = per_log_loss * slope + times((1 - 2 * labels) * p.larger * p.smaller, per_miss)
+    if alpha is None:
+        return value, slope
+    balance = alpha * labels + (1 - alpha) * (1 - labels)
+    return times(balance, value), balance * slope
+
+
+def hinge(scores: Data, labels: Data, *, margin: Data = 1.0) -> Array:
+    """max(0, margin − t·s), the loss of a support vector machine.
+
+    t is +1 for label 1, and −1 for label 0 or −1.
+
+    >>> float(hinge(3.0, 0))
+    4.0
+    """
+    return _hinge(scores, labels, margin=margin)
+
+
+@elementwise(labels=Domain(lambda y: (y == 1) | (y == 0) | (y == -1), "1, 0 or -1"), margin=NON_NEGATIVE)
+def _hinge(scores: Array, labels: Array, *, margin: Array) -> tuple[Array, ...]:
+    shortfall = margin - jnp.where(labels == 1, scores, -scores)
+    value = jnp.where(shortfall <= 0, 0, shortfall)
+    return value, jnp.where(labels == 1, -jnp.sign(value), jnp.sign(value))

@@ -1,0 +1,166 @@
+"""Likelihoods of counts and of positive amounts, predicted as the log of their mean μ.
+
+Each is computed as a deviance, which is 0 at μ = y, plus what Stirling's formula leaves of its constant. The
+textbook forms subtract terms of size y log y, which at a count of a million leaves no digit in float32.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxobj.inputs.arrays import Data, as_array, is_concrete
+from jaxobj.inputs.domains import NON_NEGATIVE, PADDING_ADVICE, POSITIVE, Domain, nan_unless
+from jaxobj.losses.kernel import elementwise, parts
+from jaxobj.numerics.special import (
+    HALF_LOG_2PI,
+    exp_gap,
+    exp_remainder,
+    log1p_unit,
+    log_ratio,
+    logistic,
+    stirling_error,
+    stirling_error_and_slope,
+    times,
+)
+
+
+def _against_count(log_mean: Array, y: Array) -> tuple[Array, Array, Array]:
+    """log(μ/y), log y, and log y! − y log y + y. At y = 0 the last is 0, and the others mean nothing."""
+    safe = jnp.where(y == 0, 1, y)
+    d, log_y = log_ratio(log_mean, safe)
+    return d, log_y, jnp.where(y == 0, 0, stirling_error(safe, log_y) + log_y / 2 + HALF_LOG_2PI)
+
+
+def poisson_nll(log_rate: Data, counts: Data) -> Array:
+    """μ − y log μ + log y!, where μ = exp(log_rate).
+
+    Counts are at least 0, and need not be whole. For an exposure t, pass `log_rate + log(t)`.
+
+    >>> round(float(poisson_nll(math.log(1e6), 1e6)), 3)
+    7.827
+    """
+    return _poisson_nll(log_rate, counts)
+
+
+@elementwise(counts=NON_NEGATIVE)
+def _poisson_nll(log_rate: Array, counts: Array) -> tuple[Array, ...]:
+    d, _, constant = _against_count(log_rate, counts)
+    deviance, excess = exp_gap(counts, jnp.exp(log_rate), d)
+    return deviance + constant, excess, jax.lax.digamma(counts + 1) - log_rate
+
+
+def gamma_nll(prediction: tuple[Data, Data], target: Data) -> Array:
+    """c·y/μ − c log(c·y/μ) + log y + log Γ(c), for a prediction `(log_mean, log_concentration)`.
+
+    The variance is μ²/c. Targets are above 0.
+
+    >>> round(float(gamma_nll((0.0, 0.0), 2.0)), 4)
+    2.0
+    """
+    return _gamma_nll(*parts(prediction, "log_mean", "log_concentration"), target)
+
+
+@elementwise(target=POSITIVE)
+def _gamma_nll(log_mean: Array, log_concentration: Array, target: Array) -> tuple[Array, ...]:
+    c, (d, log_y) = jnp.exp(log_concentration), log_ratio(log_mean, target)
+    deviance, excess = exp_gap(c, jnp.exp(log_concentration - d), -d)
+    error, error_slope = stirling_error_and_slope(c, log_concentration)
+    value = deviance + error - log_concentration / 2 + log_y + HALF_LOG_2PI
+    return value, -excess, deviance + error_slope - 0.5, (excess + 1) / target
+
+
+def negative_binomial_nll(prediction: tuple[Data, Data], counts: Data) -> Array:
+    """−log[Γ(y + c)/(Γ(c) y!) · c^c μ^y/(c + μ)^(c + y)], for a prediction `(log_mean, log_concentration)`.
+
+    The variance is μ + μ²/c, so c = inf gives the Poisson. Counts are at least 0.
+
+    >>> round(float(negative_binomial_nll((0.0, 0.0), 1)), 4)
+    1.3863
+    """
+    return _negative_binomial_nll(*parts(prediction, "log_mean", "log_concentration"), counts)
+
+
+def _deviance_from_excess(x: Array, excess: Array, log_ratio: Array) -> Array:
+    """excess − x log(1 + excess/x), given a value of that logarithm which is good away from 0."""
+    near = jnp.abs(excess) < x / 2
+    u = jnp.where(near, excess, 0) / jnp.where(near, x, 1)
+    log = log1p_unit(jnp.where(u < 0, -u / (1 + u), u))
+    return exp_gap(x, x + excess, jnp.where(near, jnp.where(u < 0, -log, log), log_ratio))[0]
+
+
+@elementwise(counts=NON_NEGATIVE)
+def _negative_binomial_nll(log_mean: Array, log_concentration: Array, counts: Array) -> tuple[Array, ...]:
+    info = jnp.finfo(counts.dtype)
+    log_c = jnp.minimum(log_concentration, 0.6 * math.log(info.max))  # Poisson to every digit, and finite.
+    c, y, odds = jnp.exp(log_c), counts, logistic(log_mean - log_c)
+    share, complement = odds.by_side(odds.larger, odds.smaller)  # μ/(c + μ) and c/(c + μ)
+    log_share, log_complement = odds.by_side(-odds.log_norm, -odds.size - odds.log_norm)
+    d, log_y, constant = _against_count(log_mean, y)
+    near = (jnp.abs(d) < 1) & (y > 0)
+    small = jnp.where(near, d, 0)
+    excess = jnp.where(near, y * complement * small * (1 + small * exp_remainder(small)), c * share - y * complement)
+
+    # With n = y + c, the loss is the deviance of y from n·share plus that of c from n·complement.
+    log_n_over_larger = log1p_unit(jnp.where(y > c, c, y) / jnp.where(y > c, y, jnp.maximum(c, info.tiny)))
+    log_n_over_c = jnp.where(y > c, log_y - log_c, 0) + log_n_over_larger
+    log_n_over_y = jnp.where(y > c, 0, log_c - log_y) + log_n_over_larger
+    of_counts = _deviance_from_excess(y, excess, log_n_over_y + log_share)
+    of_c = _deviance_from_excess(c, -excess, log_n_over_c + log_complement)
+    error_c, slope_c = stirling_error_and_slope(c, log_c)
+    error_n, slope_n = stirling_error_and_slope(y + c, log_c + log_n_over_c)
+    n = jnp.maximum(y + c, info.tiny)
+    value = of_counts + of_c + jnp.where(y == 0, 0, error_c - error_n + log_n_over_c / 2 + constant)
+    per_log_c = of_c + jnp.where(y == 0, 0, slope_c - slope_n * (c / n) - y / n / 2)
+    return value, excess, per_log_c, jax.lax.digamma(y + 1) - jax.lax.digamma(n) - log_share
+
+
+_TWEEDIE_TARGETS = "finite, at least 0 for a power of 1 or more, and above 0 for a power of 2 or more"
+
+
+def _tweedie_support(target: Data, power: Data) -> Data:
+    return (abs(target) < np.inf) & ((target > 0) | (power <= 0) | ((target == 0) & (power < 2)))
+
+
+def tweedie_deviance(log_mean: Data, target: Data, *, power: Data) -> Array:
+    """2[y^(2−p)/((1 − p)(2 − p)) − y·μ^(1−p)/(1 − p) + μ^(2−p)/(2 − p)], and its limits at p = 1 and 2.
+
+    This is the unit deviance for variance ∝ μ^p. The power p is at most 0 (any target), in [1, 2) (targets
+    at least 0), or at least 2 (targets above 0).
+
+    >>> float(tweedie_deviance(0.0, 0.0, power=1.5))
+    4.0
+    """
+    value = _tweedie_deviance(log_mean, target, power=power)
+    target, power = as_array("target", target), as_array("power", power)
+    if is_concrete((target, power)):
+        target, power = np.broadcast_arrays(target, power)
+        support = Domain(lambda y: _tweedie_support(y, power), _TWEEDIE_TARGETS)
+        support.require("target", target, nan_passes=True, advice=PADDING_ADVICE)
+    return value
+
+
+def _power_gap(base: Array, grown: Array, d: Array, a: Array | float) -> Array:
+    """base · (e^(a·d) − 1 − a·d)/a, given grown = base · e^(a·d). Its limit at a = 0 is 0."""
+    step = times(a, d)
+    near = jnp.abs(step) < 1
+    small = jnp.where(near, step, 0)
+    far = (grown - base) / jnp.where(near, 1, a) - base * d
+    return jnp.where(near, times(base * small * exp_remainder(small), d), far)
+
+
+@elementwise(power=Domain(lambda p: (abs(p) < np.inf) & ((p <= 0) | (p >= 1)), "at most 0, or at least 1"))
+def _tweedie_deviance(log_mean: Array, target: Array, *, power: Array) -> tuple[Array, ...]:
+    a, b, positive = 2 - power, 1 - power, target > 0
+    d, log_y = log_ratio(log_mean, jnp.where(positive, target, 1))
+    d = jnp.where(positive, d, 0)
+    y_a, mean_a = jnp.exp(a * log_y), jnp.exp(times(a, log_mean))
+    y_mean_b = times(target, jnp.exp(times(b, jnp.where((target == 0) & (b < 0), 0, log_mean))))
+    inside = _power_gap(y_a, mean_a, d, a) - _power_gap(y_a, y_mean_b, d, b)
+    at_most_zero = mean_a / jnp.where(a > 0, a, 1) - y_mean_b / jnp.where(b > 0, b, jnp.inf)
+    value = jnp.where(positive, jnp.where(jnp.isinf(d), jnp.inf, inside), at_most_zero)
+    slope = jnp.where(positive, exp_gap(y_mean_b, mean_a, d)[1], mean_a - y_mean_b)
+    valid = _tweedie_support(target, power)
+    return nan_unless(valid, 2 * value), nan_unless(valid, 2 * slope)

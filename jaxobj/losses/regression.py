@@ -1,0 +1,96 @@
+"""Errors of a real-valued prediction. Throughout, r = prediction − target."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxobj.inputs.arrays import Data
+from jaxobj.inputs.domains import FRACTION, Domain
+from jaxobj.losses.kernel import elementwise
+from jaxobj.numerics.special import log1p_unit, times
+
+
+def squared_error(prediction: Data, target: Data) -> Array:
+    """r², whose minimiser is the mean.
+
+    Prediction and target have one shape, or one is a scalar.
+
+    >>> float(squared_error(3.0, 1.0))
+    4.0
+    """
+    return _squared_error(prediction, target)
+
+
+@elementwise()
+def _squared_error(prediction: Array, target: Array) -> tuple[Array, ...]:
+    r = prediction - target
+    return r * r, 2 * r, -2 * r
+
+
+def absolute_error(prediction: Data, target: Data) -> Array:
+    """|r|, whose minimiser is the median. Its gradient at r = 0 is 0.
+
+    >>> float(absolute_error(jnp.uint8(10), jnp.uint8(200)))
+    190.0
+    """
+    return _absolute_error(prediction, target)
+
+
+@elementwise()
+def _absolute_error(prediction: Array, target: Array) -> tuple[Array, ...]:
+    r = prediction - target
+    return jnp.abs(r), jnp.sign(r), -jnp.sign(r)
+
+
+def huber(prediction: Data, target: Data, *, delta: Data = 1.0) -> Array:
+    """r²/2 where |r| ≤ δ, and δ(|r| − δ/2) beyond: least squares with a bounded pull from outliers.
+
+    δ is at least 0, and may be inf.
+
+    >>> float(huber(3.0, 0.0))
+    2.5
+    """
+    return _huber(prediction, target, delta=delta)
+
+
+@elementwise(delta=Domain(lambda x: x >= 0, "at least 0"))
+def _huber(prediction: Array, target: Array, *, delta: Array) -> tuple[Array, ...]:
+    r = prediction - target
+    slope = jnp.where(r > delta, delta, jnp.where(r < -delta, -delta, r))
+    return jnp.where(jnp.abs(r) > delta, times(delta, jnp.abs(r) - delta / 2), r * r / 2), slope, -slope
+
+
+def log_cosh(prediction: Data, target: Data) -> Array:
+    """log cosh r: r²/2 near 0 and |r| − log 2 far from it, smooth throughout.
+
+    >>> f"{log_cosh(1e-4, 0.0):.2e}"
+    '5.00e-09'
+    """
+    return _log_cosh(prediction, target)
+
+
+@elementwise()
+def _log_cosh(prediction: Array, target: Array) -> tuple[Array, ...]:
+    r = prediction - target
+    t = jnp.tanh(r)
+    # cosh² r = 1 + t²/(1 − t²), which keeps small values, and cosh r = e^|r| / (1 + |t|).
+    near = t * t < 0.5
+    log = log1p_unit(jnp.where(near, t * t, jnp.abs(t)) / jnp.where(near, 1 - t * t, 1))
+    return jnp.where(near, log / 2, jnp.abs(r) - log), t, -t
+
+
+def pinball(prediction: Data, target: Data, *, quantile: Data = 0.5) -> Array:
+    """max(−q·r, (1 − q)·r), whose minimiser is the q-th quantile. Its gradient at r = 0 is 0.
+
+    q is in [0, 1]. An array of quantiles applies along the last axis.
+
+    >>> float(pinball(0.0, 4.0, quantile=0.75))
+    3.0
+    """
+    return _pinball(prediction, target, quantile=quantile)
+
+
+@elementwise(quantile=FRACTION)
+def _pinball(prediction: Array, target: Array, *, quantile: Array) -> tuple[Array, ...]:
+    r = prediction - target
+    slope = jnp.sign(r) * jnp.where(r > 0, 1 - quantile, quantile)
+    return times(slope, r), slope, -slope

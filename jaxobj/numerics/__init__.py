@@ -1,0 +1,1 @@
+"""Arithmetic that keeps its digits and fuses well, with no knowledge of losses."""

@@ -1,0 +1,22 @@
+"""Make the values that a function closes over into arguments."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jaxobj.inputs.arrays import Tree
+
+
+def hoist(fn: Callable[..., Tree], *args: Tree) -> tuple[Callable[..., Tree], list[Any], Tree]:
+    """Trace `fn(*args)` once. Returns `pure(closed, *args)`, `closed`, and the shapes of the result.
+
+    Unlike `jax.closure_convert` this takes integer values too, which a derivative rule may not close over.
+    """
+    traced, shapes = jax.make_jaxpr(lambda *xs: fn(*xs), return_shape=True)(*args)
+    jaxpr, structure = traced.jaxpr, jax.tree.structure(shapes)
+
+    def pure(closed: list[Any], *xs: Tree) -> Tree:
+        return structure.unflatten(jax.core.eval_jaxpr(jaxpr, closed, *jax.tree.leaves(xs)))
+
+    return pure, list(traced.consts), shapes

@@ -1,0 +1,125 @@
+"""Elementary functions in the forms that losses need to avoid cancellation, overflow and 0 × inf.
+
+In float32 some are polynomials, which vectorise where `log1p` and `lgamma` do not.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
+
+
+def times(weight: Array | float, x: Array) -> Array:
+    """weight · x, with 0 · ±inf = 0."""
+    return weight * jnp.where((weight == 0) & jnp.isinf(x), 0, x)
+
+
+def _horner(coefficients: Sequence[float], x: Array) -> Array:
+    result = coefficients[-1] * x
+    for c in coefficients[-2:0:-1]:
+        result = (result + c) * x
+    return result + coefficients[0]
+
+
+@functools.cache
+def _interpolant(f: Callable[[float], float], degree: int) -> list[float]:
+    """Coefficients of the Chebyshev interpolant of f(x)/x on [0, 1], lowest power first."""
+    series = np.polynomial.Chebyshev.interpolate(np.vectorize(lambda x: f(x) / x), degree, domain=[0, 1])
+    return series.convert(kind=np.polynomial.Polynomial).coef.tolist()
+
+
+@jax.custom_jvp
+def log1p_unit(x: Array) -> Array:
+    """log(1 + x) for x in [0, 1]."""
+    return x * _horner(_interpolant(math.log1p, 8), x) if x.dtype == jnp.float32 else jnp.log1p(x)
+
+
+log1p_unit.defjvps(lambda tangent, _, x: tangent / (1 + x))
+
+
+class Logistic(NamedTuple):
+    """The logistic function at z and at −z, from one exponential.
+
+    Each side of 0 is an analytic formula of its own, so derivatives of every order are right at z = 0.
+    """
+
+    positive: Array
+    size: Array  # |z|
+    log_norm: Array  # log(1 + e^−|z|)
+    larger: Array
+    smaller: Array
+
+    def by_side(self, if_positive: Array, if_negative: Array) -> tuple[Array, Array]:
+        """The pair as it is where z > 0, and swapped elsewhere."""
+        return (
+            jnp.where(self.positive, if_positive, if_negative),
+            jnp.where(self.positive, if_negative, if_positive),
+        )
+
+    def signed(self, x: Array) -> Array:
+        return jnp.where(self.positive, x, -x)
+
+
+def logistic(z: Array) -> Logistic:
+    size = jnp.where(z > 0, z, -z)
+    e = jnp.exp(-size)
+    return Logistic(z > 0, size, log1p_unit(e), 1 / (1 + e), e / (1 + e))
+
+
+def exp_remainder(d: Array) -> Array:
+    """(e^d − 1 − d)/d² for |d| ≤ 1."""
+    return _horner([1 / math.factorial(k + 2) for k in range(9 if d.dtype == jnp.float32 else 17)], d)
+
+
+def exp_gap(base: Array, grown: Array, d: Array) -> tuple[Array, Array]:
+    """base · (e^d − 1 − d) and base · (e^d − 1), given grown = base · e^d. d is ignored where base is 0.
+
+    The first is the deviance in KL and in the count and gamma likelihoods.
+    """
+    d = jnp.where(base == 0, 2, jnp.minimum(d, 1e4))  # Beyond 1e4, grown is inf: avoid inf − inf.
+    near = jnp.abs(d) < 1
+    small = jnp.where(near, d, 0)
+    curve = small * small * exp_remainder(small)
+    rise = jnp.where(near, base * (small + curve), grown - base)
+    return jnp.where(near, base * curve, rise - base * d), rise
+
+
+def log_ratio(log_x: Array, y: Array) -> tuple[Array, Array]:
+    """log_x − log y, and log y, for y > 0. The first is free of the rounding of a large log y."""
+    info = jnp.finfo(y.dtype)
+    integer = np.dtype(f"int{info.bits}")
+    bits = jax.lax.bitcast_convert_type(y, integer)
+    k = (bits - np.asarray(math.sqrt(0.5), y.dtype).view(integer)) >> info.nmant
+    k = jnp.clip(k, info.minexp, -info.minexp)
+    log_rest = jnp.log(y * jax.lax.bitcast_convert_type((info.maxexp - 1 - k) << info.nmant, y.dtype))
+    k = k.astype(y.dtype)
+    head, tail = 355 / 512, -2.1219444005469058e-4  # log 2, split so that k · head is exact.
+    return (log_x - k * head) - (log_rest + k * tail), log_rest + k * math.log(2)
+
+
+def _stirling_at_reciprocal(t: float) -> float:
+    return math.lgamma(1 / t) + (1 / t - 0.5) * math.log(t) + 1 / t - HALF_LOG_2PI
+
+
+def stirling_error(x: Array, log_x: Array) -> Array:
+    """log Γ(x) − ((x − ½) log x − x + ½ log 2π): what is left of log Γ once its large terms are cancelled."""
+    if x.dtype == jnp.float32:
+        below = jnp.where(x < 1, x, 0)
+        t = 1 / jnp.where(x < 1, x + 1, x)
+        step_down = jnp.where(x < 1, (below + 0.5) * (log1p_unit(below) - log_x) - 1, 0)
+        return t * _horner(_interpolant(_stirling_at_reciprocal, 8), t) + step_down
+    below, t = jnp.where(x < 15, x, 1), 1 / jnp.where(x < 15, 15, x)
+    series = t * _horner([1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360], t * t)
+    return jnp.where(x < 15, jax.lax.lgamma(below + 1) - (below + 0.5) * log_x + below - HALF_LOG_2PI, series)
+
+
+def stirling_error_and_slope(x: Array, log_x: Array) -> tuple[Array, Array]:
+    """`stirling_error` and its derivative in log x."""
+    return jax.jvp(stirling_error, (x, log_x), (x, jnp.ones_like(x)))

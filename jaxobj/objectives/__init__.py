@@ -1,0 +1,1 @@
+"""Model, loss, reduction and penalty joined into `(params, batch) -> scalar`."""

@@ -1,0 +1,84 @@
+"""A batch, and the ways to cut, pad and clean one by rows."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxobj.inputs.arrays import Data, Tree, as_array, as_arrays, is_array, is_floating, leading
+from jaxobj.inputs.trees import Rest, split
+from jaxobj.reduction.masking import first_live
+from jaxobj.reduction.weights import is_live
+
+
+class Batch(NamedTuple):
+    """Inputs (any pytree) and targets, with a mask and weights that line up with the loss's leading axes."""
+
+    inputs: Tree
+    targets: Tree
+    mask: Data | None = None
+    weight: Data | None = None
+
+
+def as_batch(batch: Any) -> Batch:
+    if isinstance(batch, Batch):
+        return batch
+    if isinstance(batch, tuple | list) and len(batch) == 2:
+        return Batch(*batch)
+    if isinstance(batch, tuple | list):
+        raise ValueError(
+            f"A batch is a pair (inputs, targets), but this has {len(batch)} items. A third could be a mask or "
+            "weights, so name it: jo.Batch(inputs, targets, mask=..., weight=...)."
+        )
+    raise TypeError(f"A batch is a pair (inputs, targets) or a jo.Batch, but got a {type(batch).__name__}.")
+
+
+def with_arrays(batch: Batch) -> Batch:
+    """The batch with lists and table columns in its targets, mask and weights turned into arrays."""
+    mask, weight = (x if x is None else as_array("mask or weight", x) for x in batch[2:])
+    inputs = jax.tree.map(lambda x: x if is_array(x) or not hasattr(x, "__array__") else np.asarray(x), batch.inputs)
+    return Batch(inputs, as_arrays("targets", batch.targets), mask, weight)
+
+
+def split_rows(tree: Tree) -> tuple[list[Data], Rest]:
+    """The arrays in `tree`, which must have the same rows, and the rest of it."""
+    rows, rest = split(tree, lambda x: is_array(x) and x.ndim > 0)
+    if len({x.shape[0] for x in rows}) != 1:
+        raise ValueError(
+            f"To be cut into rows, a batch's arrays need one length on their first axis, but their shapes are "
+            f"{[x.shape for x in rows]}. Pass what all rows share as a keyword argument of the model."
+        )
+    return rows, rest
+
+
+def with_dead_rows(batch: Batch, live: Data) -> Batch:
+    """The batch with its rows masked, as well, where `live` is False."""
+    if batch.mask is None:
+        return batch._replace(mask=live)
+    mask = jnp.asarray(batch.mask)
+    return batch._replace(mask=jnp.where(leading(live, mask.ndim), mask, jnp.zeros_like(mask)))
+
+
+def finite_where_masked(inputs: Tree, weights: Array | None) -> Tree:
+    """Inputs whose non-finite values in masked rows are replaced, since 0 · NaN would reach the gradient."""
+    if weights is None:
+        return inputs
+    return jax.tree.map(lambda x: _finite(x, weights) if is_floating(x) and x.ndim and x.size else x, inputs)
+
+
+@jax.jit
+def _finite(x: Array, weights: Array) -> Array:
+    live = leading(is_live(weights), 1)
+    depth = 0
+    while depth < min(x.ndim, live.ndim) and live.shape[depth] in (1, x.shape[depth]):
+        depth += 1
+    if not depth:
+        return x
+    here = jnp.broadcast_to(live.any(tuple(range(depth, live.ndim))), x.shape[:depth])
+    keep = leading(here, x.ndim) | jnp.isfinite(x)
+    if depth > 1 and x.shape[-1] == x.shape[1]:  # −inf over the positions of a live row is an attention bias.
+        keep |= (x == -jnp.inf) & leading(here.any(tuple(range(1, depth))), x.ndim)
+    stand_in = first_live(x, here)
+    return jnp.where(keep, x, jnp.where(jnp.isfinite(stand_in), stand_in, 1))

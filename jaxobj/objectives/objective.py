@@ -1,0 +1,155 @@
+"""A data term plus a penalty, as one function of `(params, batch)`."""
+
+import dataclasses
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxobj.inputs.arrays import Tree, is_floating, promoted
+from jaxobj.inputs.domains import require_count
+from jaxobj.numerics.devices import varying, varying_axes
+from jaxobj.objectives.batch import as_batch
+from jaxobj.objectives.model_loss import ModelLoss
+from jaxobj.penalties.penalty import Penalty, as_penalty, function_name
+from jaxobj.reduction.entries import Loss
+
+
+class Terms(NamedTuple):
+    """The parts of an objective. `weight` is Σ w, and None for an objective made by `penalized`."""
+
+    loss: Array
+    penalty: Array
+    weight: Array | None
+    aux: Any
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Objective:
+    """`objective(params, batch, **model_kwargs) -> scalar`. Made by `objective`, `penalized` or `chunked`."""
+
+    data: ModelLoss | Callable[..., Array] = dataclasses.field(metadata={"static": True})
+    penalty: Penalty
+
+    def __call__(self, params: Tree, batch: Any, **model_kwargs: Any) -> Any:
+        terms = self.terms(params, batch, **model_kwargs)
+        value = self.total(terms)
+        return (value, terms.aux) if isinstance(self.data, ModelLoss) and self.data.has_aux else value
+
+    def terms(self, params: Tree, batch: Any, **model_kwargs: Any) -> Terms:
+        """The reduced loss, the penalty, the total weight and the model's aux, apart."""
+        if isinstance(self.data, ModelLoss):
+            totals, aux = self.data.totals(params, as_batch(batch), model_kwargs)
+            totals = totals.across(self.data.axis_name)
+            loss, weight = totals.reduced(self.data.reduction), totals.weight
+            if self.data.axis_name is not None:
+                loss = varying(loss, _copied_along(params, self.data.axis_name))
+        else:
+            loss, weight, aux = self.data(params, batch, **model_kwargs), None, None
+            if isinstance(loss, tuple) or np.ndim(loss):
+                raise ValueError(f"{function_name(self.data)} must return one scalar. Reduce its result.")
+        loss, penalty = promoted(loss, self.penalty(params))
+        return Terms(loss, penalty, weight, aux)
+
+    def total(self, terms: Terms) -> Array:
+        """The value of the objective, from its terms."""
+        return terms.loss + terms.penalty if self.penalty.terms or self.penalty.functions else terms.loss
+
+    def __repr__(self) -> str:
+        if not isinstance(self.data, ModelLoss):
+            return f"penalized({function_name(self.data)}, {self.penalty})"
+        data, shown = self.data, [function_name(self.data.model), function_name(self.data.loss)]
+        shown += [f"penalty={self.penalty}"] * bool(self.penalty.terms or self.penalty.functions)
+        defaults = {"reduction": "mean", "has_aux": False, "axis_name": None}
+        shown += [f"{key}={getattr(data, key)!r}" for key, usual in defaults.items() if getattr(data, key) != usual]
+        text = f"objective({', '.join(shown)})"
+        return text if data.chunk_size is None else f"chunked({text}, {data.chunk_size})"
+
+
+def _copied_along(params: Tree, axis_name: Hashable) -> frozenset:
+    """Those of the named axes along which `shard_map` types the parameters as one copy per device.
+
+    The value is typed likewise, so that the mean of the copies' gradients is the global one.
+    """
+    names = frozenset(axis_name if isinstance(axis_name, tuple) else [axis_name])
+    found = {varying_axes(x) & names for x in jax.tree.leaves(params) if is_floating(x)}
+    if len(found) > 1:
+        raise ValueError(
+            f"Only some of the parameters vary along {axis_name!r}. With axis_name, every device holds all of "
+            "them: replicate them with in_specs=P(). To shard parameters, use jit without axis_name."
+        )
+    return found.pop() if found else frozenset()
+
+
+def objective(
+    model: Callable[..., Any],
+    loss: Loss,
+    *,
+    penalty: Penalty | Callable[[Tree], Array] | None = None,
+    reduction: str = "mean",
+    has_aux: bool = False,
+    axis_name: Hashable | None = None,
+) -> Objective:
+    """The reduced loss of `model(params, inputs, **model_kwargs)`, plus a penalty on `params`.
+
+    A batch is `(inputs, targets)` or a `Batch`. With `has_aux`, the model returns `(prediction, aux)` and the
+    objective `(scalar, aux)`. With `axis_name`, the value is that of the whole batch across the axis, and
+    `jax.lax.pmean(grads, axis_name)` is its gradient.
+
+    >>> import jaxobj as jo
+    >>> ridge = objective(lambda w, x: x @ w, jo.squared_error, penalty=jo.l2(0.5))
+    >>> float(ridge(np.ones(2), (np.eye(2), np.zeros(2))))
+    2.0
+    """
+    if reduction not in ("mean", "sum"):
+        raise ValueError(
+            f'An objective is a scalar, so reduction must be "mean" or "sum", but is {reduction!r}. For a value '
+            'per example, use jo.reduce_loss(..., reduction="none").'
+        )
+    if not callable(model) or not callable(loss):
+        raise TypeError("model and loss must be functions: model(params, inputs) and loss(prediction, target).")
+    return Objective(ModelLoss(model, loss, reduction, has_aux, axis_name), as_penalty(penalty))
+
+
+def penalized(fn: Callable[..., Array], penalty: Penalty | Callable[[Tree], Array] | None) -> Objective:
+    """An objective from an existing `(params, batch) -> scalar`, which gets each batch untouched.
+
+    >>> import jaxobj as jo
+    >>> float(penalized(lambda w, batch: w.sum(), jo.l1(1.0))(np.ones(2), None))
+    4.0
+    """
+    if isinstance(fn, Objective):
+        return Objective(fn.data, fn.penalty + as_penalty(penalty))
+    if not callable(fn):
+        raise TypeError(f"An objective is a function (params, batch) -> scalar, but got a {type(fn).__name__}.")
+    return Objective(fn, as_penalty(penalty))
+
+
+def model_loss_of(objective: Objective, user: str) -> ModelLoss:
+    """The objective's model and loss, for a `user` that must add up sums and weights."""
+    if not isinstance(objective, Objective) or not isinstance(objective.data, ModelLoss):
+        raise ValueError(
+            f"{user} needs the total weight of each batch, which a plain function or jo.penalized does not "
+            "have. Build the objective with jo.objective(model, loss)."
+        )
+    return objective.data
+
+
+def chunked(objective: Objective, size: int) -> Objective:
+    """The same objective, at most `size` rows at a time, in memory that does not grow with the batch.
+
+    Rows must be independent in the model and the loss. Each chunk gets its own fold of any PRNG key among the
+    keyword arguments.
+
+    >>> import jaxobj as jo
+    >>> whole = jo.objective(lambda w, x: w * x, jo.squared_error)
+    >>> float(chunked(whole, 2)(1.0, (np.arange(5.0), np.zeros(5))))
+    6.0
+    """
+    data = model_loss_of(objective, "chunked")
+    if data.has_aux:
+        raise ValueError("chunked cannot combine the aux of several chunks. Use has_aux=False, or jo.accumulate.")
+    return Objective(dataclasses.replace(data, chunk_size=require_count("size", size)), objective.penalty)

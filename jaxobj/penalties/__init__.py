@@ -1,0 +1,1 @@
+"""Parameters to a penalty: which leaves, how strongly, and the proximal map."""

@@ -1,0 +1,1 @@
+"""Values per example to one number: masks, weights and a single division."""

@@ -1,0 +1,86 @@
+"""Call anyone's loss safely: in enough precision, with its shapes checked and masked entries kept out."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxobj.inputs.arrays import Data, Tree, as_arrays, is_array, widened, working_dtype
+from jaxobj.reduction.masking import masked_call
+from jaxobj.reduction.weights import is_live, lined_up, lines_up
+
+Loss: TypeAlias = Callable[[Any, Any], Array]
+
+
+def loss_entries(loss: Loss, prediction: Tree, target: Tree, weights: Array | None) -> Array:
+    """The unweighted values of the loss. Those of weight 0 are arbitrary."""
+    prediction, target = as_arrays("prediction", prediction), as_arrays("target", target)
+    dtype = working_dtype(*jax.tree.leaves((prediction, target)))
+    prediction = jax.tree.map(lambda x: _in_precision(x, dtype, integers_too=is_array(prediction)), prediction)
+    with jax.ensure_compile_time_eval():
+        target = jax.tree.map(lambda x: _in_precision(x, dtype, integers_too=False), target)
+    shapes = [np.shape(x) for x in jax.tree.leaves((target, prediction))]
+    _refuse_spare_axis(loss, prediction, target)
+    if weights is None:
+        values = loss(prediction, target)
+    else:
+        with jax.ensure_compile_time_eval():
+            rows = next((shape for shape in shapes if lines_up(weights, shape)), max(shapes, key=len))
+            live = is_live(lined_up(weights, rows))
+        values = masked_call(loss, prediction, target, live)
+    _require_one_per_example(loss, values, prediction, target)
+    return values
+
+
+def _in_precision(x: Data, dtype: Any, *, integers_too: bool) -> Data:
+    if integers_too or jnp.issubdtype(jnp.result_type(x), jnp.floating):
+        return jnp.asarray(x, dtype)
+    return jnp.asarray(widened(x))
+
+
+def _described(prediction: Tree, target: Tree) -> str:
+    return "The prediction has shape {} and the target {}".format(*jax.tree.map(np.shape, (prediction, target)))
+
+
+def _refuse_spare_axis(loss: Loss, prediction: Tree, target: Tree) -> None:
+    if not (is_array(prediction) and is_array(target)) or prediction.shape == target.shape:
+        return
+    squeezed = [[n for n in x.shape if n != 1] for x in (prediction, target)]
+    if squeezed[0] == squeezed[1] and prediction.ndim and target.ndim:
+        jax.eval_shape(lambda *xs: loss(*xs), prediction, target)  # The loss's own complaint says more.
+        raise ValueError(
+            f"{_described(prediction, target)}, which would broadcast by accident. "
+            "Drop the spare axis with squeeze(-1)."
+        )
+
+
+def _is_one_example(loss: Loss, prediction: Tree, target: Tree) -> bool:
+    """Whether a scalar loss is that of a single row, as under `vmap`: two such rows then give two values."""
+    two = jax.tree.map(lambda x: jax.ShapeDtypeStruct((2, *x.shape), x.dtype), (prediction, target))
+    if any(x.ndim > 2 for x in jax.tree.leaves(two)):
+        return False
+    try:
+        return jax.eval_shape(lambda *xs: loss(*xs), *two).shape == (2,)
+    except (TypeError, ValueError):
+        return False
+
+
+def _require_one_per_example(loss: Loss, values: Array, prediction: Tree, target: Tree) -> None:
+    if not is_array(values):
+        raise TypeError(f"The loss must return one array, but returned a {type(values).__name__}.")
+    shapes = [x.shape for x in jax.tree.leaves((prediction, target))]
+    labels = [x.shape for x in jax.tree.leaves(target)] or shapes
+    is_batch = any(labels) or any(len(shape) > 1 for shape in shapes)
+    if not values.ndim and is_batch and not _is_one_example(loss, prediction, target):
+        raise ValueError(
+            f"{_described(prediction, target)}, but the loss returned a scalar. It must return one value per "
+            "example, so drop its mean or sum. To keep a whole-batch function, use jo.penalized(fn, penalty)."
+        )
+    if all(values.shape != shape[: values.ndim] for shape in shapes):
+        raise ValueError(
+            f"{_described(prediction, target)}, but the loss has shape {values.shape}: they broadcast by "
+            "accident. Give them the same leading axes, with squeeze or jnp.broadcast_to."
+        )

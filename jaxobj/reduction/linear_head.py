@@ -1,0 +1,113 @@
+"""A last linear layer whose logits are formed a tile of tokens at a time."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.custom_derivatives import SymbolicZero
+
+from jaxobj.inputs.arrays import Data, Tree, as_array, as_arrays, is_floating, leading, working_dtype
+from jaxobj.numerics.devices import shard_count
+from jaxobj.reduction.entries import Loss, loss_entries
+from jaxobj.reduction.tiles import Tiles
+from jaxobj.reduction.weights import is_live, lined_up
+
+
+class LinearHead(NamedTuple):
+    """A prediction that stands for `hidden @ kernel + bias`, without holding it.
+
+    `hidden` is (..., features), `kernel` is (features, classes) and `bias` is (classes,). Return it from a
+    model, or pass it to `reduce_loss`, with any loss that treats each token by itself.
+    """
+
+    hidden: Data
+    kernel: Data
+    bias: Data | None = None
+
+    def logits(self) -> Array:
+        """All the logits at once, accumulated in at least float32."""
+        hidden, kernel, bias = _checked(self)
+        dtype = working_dtype(hidden, kernel)
+        operand = hidden.dtype if hidden.dtype == kernel.dtype and is_floating(hidden) else dtype
+        logits = _product(hidden.astype(operand), kernel.astype(operand))
+        return logits if bias is None else logits + jax.lax.expand_dims(bias.astype(dtype), range(logits.ndim - 1))
+
+
+def _checked(head: LinearHead) -> LinearHead:
+    hidden, kernel, bias = (x if x is None else jnp.asarray(as_array("LinearHead", x)) for x in head)
+    assert hidden is not None and kernel is not None
+    if kernel.ndim != 2 or hidden.shape[-1:] != kernel.shape[:1]:
+        raise ValueError(
+            f"hidden has shape {hidden.shape} and kernel has shape {kernel.shape}, but the kernel must be "
+            "(features, classes). For tied embeddings, pass embedding.T."
+        )
+    if bias is not None and bias.shape != kernel.shape[1:]:
+        raise ValueError(f"bias has shape {bias.shape}, but needs one entry per class: {kernel.shape[1:]}.")
+    return LinearHead(hidden, kernel, bias)
+
+
+@jax.custom_jvp
+def _product(hidden: Array, kernel: Array) -> Array:
+    return jnp.dot(hidden, kernel, preferred_element_type=working_dtype(hidden))
+
+
+def _product_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    """Autodiff would give the two backward products a float32 operand, and lose the bfloat16 matrix units."""
+    (hidden, kernel), result = primals, _product(*primals)
+    # float16 lacks the range for a gradient of logits, so only bfloat16 stays narrow.
+    dtype = hidden.dtype if hidden.dtype == jnp.bfloat16 else result.dtype
+    pairs = [(tangents[0], kernel), (hidden, tangents[1])]
+    changes = [
+        jnp.dot(a.astype(dtype), b.astype(dtype), out_sharding=jax.typeof(result).sharding)
+        for a, b in pairs
+        if not isinstance(a, SymbolicZero) and not isinstance(b, SymbolicZero)
+    ]
+    return result, sum(changes[1:], changes[0]).astype(result.dtype)
+
+
+_product.defjvp(_product_jvp, symbolic_zeros=True)
+
+
+def _tile_size(hidden: Array, classes: int) -> int:
+    """Enough tokens for the products to outweigh reading the kernel, and more if the vocabulary is small."""
+    if jax.default_backend() == "cpu":
+        return max(256, 2**21 // classes)
+    return max(2048, 2**26 // classes) * shard_count(hidden, hidden.shape[0])
+
+
+def through_head(
+    finish: Callable[[Array, Array | None], Any], loss: Loss, head: LinearHead, target: Tree, weights: Array | None
+) -> tuple[Tiles, tuple[int, ...]]:
+    """Tiles that apply the loss and then `finish(values, weights)`, and the shape of the whole loss."""
+    head, target = _checked(head), as_arrays("target", target)
+    tokens = head.hidden.shape[:-1]
+    # Shapes and concrete targets are checked on the whole, abstractly.
+    shape = jax.eval_shape(lambda head: loss_entries(loss, head.logits(), target, weights), head).shape
+    if shape[: len(tokens)] != tokens:
+        raise ValueError(
+            f"With a LinearHead the loss must keep the token axes {tokens}, but its shape is {shape}. Use a "
+            "loss of one token at a time, or pass head.logits()."
+        )
+
+    def flat(x: Data) -> Array:
+        return jnp.reshape(x, (math.prod(tokens), *x.shape[len(tokens) :]))
+
+    if weights is not None:
+        weights = flat(lined_up(leading(weights, len(tokens)), shape))
+    leaves, structure = jax.tree.flatten(target)
+    by_token = [i for i, x in enumerate(leaves) if np.shape(x)[: len(tokens)] == tokens]
+
+    def on_tile(layer: Tree, rows: list[Array], weights: Array | None, _: Array) -> Any:
+        hidden, pieces = rows[0], dict(zip(by_token, rows[1:], strict=True))
+        if weights is not None:
+            hidden = jnp.where(is_live(weights).any(tuple(range(1, weights.ndim)))[:, None], hidden, 0)
+        target = structure.unflatten([pieces.get(i, x) for i, x in enumerate(leaves)])
+        return finish(loss_entries(loss, LinearHead(hidden, *layer).logits(), target, weights), weights)
+
+    rows = [flat(x) for x in (head.hidden, *(jnp.asarray(leaves[i]) for i in by_token))]
+    size = _tile_size(rows[0], head.kernel.shape[1])
+    return Tiles(on_tile, head[1:], rows, weights, size, live_only=True), shape

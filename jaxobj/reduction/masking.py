@@ -1,0 +1,74 @@
+"""Keep masked entries out of a loss's value and all of its derivatives, whatever they hold."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import PartitionSpec
+
+from jaxobj.inputs.arrays import Data, Tree, is_concrete, is_floating, leading
+from jaxobj.numerics.closures import hoist
+
+
+def first_live(x: Array, live: Array) -> Array:
+    """The first live entry of `x`, with the mask's axes kept at length 1. Any entry, if none is live."""
+    index = []
+    for length in live.shape:
+        here = live.any(tuple(range(1, live.ndim)))
+        first = jnp.where(here, jnp.arange(length, dtype=jnp.int32), length - 1).min()
+        live = (live & leading(jnp.arange(length, dtype=jnp.int32) == first, live.ndim)).any(0)
+        index.append(jnp.stack([first, first]))  # XLA would make one index a slice, and gather all shards for it.
+    sharding = jax.typeof(x).sharding
+    spec = PartitionSpec(None, *sharding.spec[len(index) :])
+    pair = x.at[tuple(index)].get(mode="promise_in_bounds", out_sharding=sharding.update(spec=spec))
+    return jax.lax.stop_gradient(pair).max(0).reshape((1,) * len(index) + x.shape[len(index) :])
+
+
+def _has_entries(x: Data, live: Array) -> bool:
+    return np.shape(x)[: live.ndim] == live.shape
+
+
+@jax.jit
+def _filled(tree: Tree, live: Array) -> Tree:
+    """Masked entries replaced by copies of a live one, which are valid wherever zeros might not be."""
+
+    def fill(x: Array) -> Array:
+        if not _has_entries(x, live) or not live.ndim or not live.size:
+            return x
+        return jnp.where(leading(live, x.ndim), x, first_live(x, live))
+
+    return jax.tree.map(fill, tree)
+
+
+def _is_traced_float(x: Data) -> bool:
+    return is_floating(x) and not is_concrete(x)
+
+
+def _gated(x: Data, live: Array) -> Data:
+    """The same values, through which derivatives pass only where live."""
+    return jnp.where(leading(live, x.ndim), x, jax.lax.stop_gradient(x)) if _is_traced_float(x) else x
+
+
+def masked_call(loss: Callable[[Tree, Tree], Array], prediction: Tree, target: Tree, live: Array) -> Array:
+    """The loss's values, in which masked entries are arbitrary but pass no derivative on."""
+    if is_concrete(live) and np.any(np.asarray(live)):
+        with jax.ensure_compile_time_eval():  # A concrete target stays concrete, for the loss to check.
+            target = _filled(target, live)
+        return loss(_filled(prediction, live), target)
+
+    pure, closed, _ = hoist(loss, prediction, target)
+    leaves = jax.tree.leaves((prediction, target))
+    shared = closed + [x for x in leaves if not _has_entries(x, live)]
+    # Gates are free, and stop what would flow back into a masked entry. A value shared by all entries sums
+    # their derivatives before its gate, so then the masked ones must be finite as well. Padded class indices
+    # are few, and replacing them spares jax_debug_nans a NaN.
+    if any(map(_is_traced_float, shared)):
+        prediction, target = _filled((prediction, target), live)
+    elif all(np.size(x) > live.size for x in jax.tree.leaves(prediction)):
+        target = jax.tree.map(lambda x: x if is_floating(x) else _filled(x, live), target)
+    prediction, target = jax.tree.map(
+        lambda x: _gated(x, live if _has_entries(x, live) else live.any()), (prediction, target)
+    )
+    return pure([_gated(x, live.any()) for x in closed], prediction, target)

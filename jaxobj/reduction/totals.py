@@ -1,0 +1,52 @@
+"""A weighted sum and its weight, which add over any split of a batch and are divided once."""
+
+import dataclasses
+from collections.abc import Hashable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxobj.inputs.arrays import leading, promoted
+from jaxobj.numerics.sums import sums, total
+from jaxobj.reduction.weights import is_live, lined_up, weight_total
+
+
+def weighted_mean(weighted_sum: Array, weight: Array) -> Array:
+    """Σ w·x / Σ w, and 0 where there is no weight."""
+    return weighted_sum / jnp.where(weight == 0, 1, weight)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Totals:
+    sum: Array
+    weight: Array
+    shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})  # of the loss that was summed
+
+    def across(self, axis_name: Hashable | None) -> "Totals":
+        """The totals over every member of a named axis."""
+        return self if axis_name is None else jax.lax.psum(self, axis_name)
+
+    def reduced(self, reduction: str) -> Array:
+        return self.sum if reduction == "sum" else weighted_mean(self.sum, self.weight)
+
+
+@jax.jit
+def weighted(values: Array, weights: Array | None) -> Array:
+    """w · ℓ for each entry, and exactly 0 where w is."""
+    if weights is None:
+        return promoted(values)[0]
+    weights = leading(lined_up(weights, values.shape), values.ndim)
+    values, factors = promoted(values, weights)
+    values = jnp.where(is_live(weights), values, 0)
+    return values if weights.dtype == bool else values * factors
+
+
+@jax.jit
+def totals(values: Array, weights: Array | None) -> Totals:
+    values = weighted(values, weights)
+    if weights is not None and weights.shape == values.shape:
+        value, weight = sums(values, weights.astype(values.dtype), last=values.ndim)
+        return Totals(value, weight, values.shape)
+    return Totals(total(values), weight_total(weights, values.shape, values), values.shape)

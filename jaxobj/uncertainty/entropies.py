@@ -1,0 +1,58 @@
+"""The spread of one predicted distribution, in nats."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxobj.inputs.arrays import Data
+from jaxobj.losses.binary import sum_over_labels
+from jaxobj.losses.kernel import elementwise
+from jaxobj.losses.rows import rowwise
+from jaxobj.numerics.softmax import row_sums, softmax
+from jaxobj.numerics.special import HALF_LOG_2PI, logistic, times
+
+
+def entropy(logits: Data) -> Array:
+    """−Σ p_k log p_k over the last axis, where p = softmax(logits). For probabilities, pass `jnp.log(p)`.
+
+    >>> round(float(entropy([0.0, 0.0, -jnp.inf])), 4)
+    0.6931
+    """
+    return _entropy(logits)
+
+
+@rowwise
+def _entropy(logits: Array) -> tuple[Array, ...]:
+    p = softmax(logits)
+    behind = jnp.where(p.exp == 0, 0, -p.shifted)
+    mean_behind = row_sums(p.exp * behind)[0] / p.total
+    return (p.log_total + mean_behind)[..., 0], p.probabilities * (behind - mean_behind)
+
+
+def multilabel_entropy(logits: Data) -> Array:
+    """−Σ (p log p + (1 − p) log(1 − p)) over independent labels on the last axis, where p = 1/(1 + e^−z).
+
+    >>> round(float(multilabel_entropy([0.0, 0.0])), 4)
+    1.3863
+    """
+    return sum_over_labels(_binary_entropy(logits))
+
+
+@elementwise()
+def _binary_entropy(logits: Array) -> tuple[Array, ...]:
+    p = logistic(logits)
+    tail = times(p.smaller, p.size)
+    return p.log_norm + tail, p.signed(-tail * p.larger)
+
+
+def gaussian_entropy(log_scale: Data) -> Array:
+    """log σ + ½ log 2πe, for each entry.
+
+    >>> round(float(gaussian_entropy(0.0)), 4)
+    1.4189
+    """
+    return _gaussian_entropy(log_scale)
+
+
+@elementwise()
+def _gaussian_entropy(log_scale: Array) -> tuple[Array, ...]:
+    return (log_scale + (HALF_LOG_2PI + 0.5),)
