@@ -1,9 +1,23 @@
 """Any model, any loss and an L1/L2 penalty as one pure `(params, batch) -> scalar`."""
 
 from jaxobj.losses.binary import binary_cross_entropy, binary_focal, hinge, multilabel_cross_entropy
-from jaxobj.losses.location_scale import gaussian_crps, gaussian_mixture_nll, gaussian_nll, laplace_nll, student_t_nll
+from jaxobj.losses.location_scale import (
+    gaussian_crps,
+    gaussian_mixture_nll,
+    gaussian_nll,
+    laplace_nll,
+    student_t_nll,
+)
 from jaxobj.losses.log_link import gamma_nll, negative_binomial_nll, poisson_nll, tweedie_deviance
-from jaxobj.losses.multiclass import brier, cross_entropy, focal, joint_nll, kl_divergence_from_logits, log_posterior, multiclass_hinge
+from jaxobj.losses.multiclass import (
+    brier,
+    cross_entropy,
+    focal,
+    joint_nll,
+    kl_divergence_from_logits,
+    log_posterior,
+    multiclass_hinge,
+)
 from jaxobj.losses.regression import absolute_error, huber, log_cosh, pinball, squared_error
 from jaxobj.objectives.batch import Batch
 from jaxobj.objectives.objective import Objective, Terms, chunked, objective, penalized
@@ -11,4 +25,80 @@ from jaxobj.penalties.penalty import Penalty, elastic_net, group_lasso, l1, l2
 from jaxobj.penalties.weights import weights
 from jaxobj.reduction.linear_head import LinearHead
 from jaxobj.reduction.reduce import reduce_loss
+from jaxobj.training.accumulate import AccumulateState, accumulate
+from jaxobj.training.fit import Fit, NonFiniteLoss, fit
+from jaxobj.training.proximal import ProximalState, proximal
+from jaxobj.training.solver.minimize import Solution, kkt_residual, minimize, zeroing_strength
+from jaxobj.uncertainty.calibration import calibration_error, gaussian_coverage
+from jaxobj.uncertainty.ensembles import (
+    Uncertainty,
+    classification_uncertainty,
+    multilabel_uncertainty,
+    regression_uncertainty,
+)
 from jaxobj.uncertainty.entropies import entropy, gaussian_entropy, multilabel_entropy
+from jaxobj.uncertainty.evaluate import Evaluation, evaluate
+
+__all__ = [
+    "AccumulateState",
+    "Batch",
+    "Evaluation",
+    "Fit",
+    "LinearHead",
+    "NonFiniteLoss",
+    "Objective",
+    "Penalty",
+    "ProximalState",
+    "Solution",
+    "Terms",
+    "Uncertainty",
+    "absolute_error",
+    "accumulate",
+    "binary_cross_entropy",
+    "binary_focal",
+    "brier",
+    "calibration_error",
+    "chunked",
+    "classification_uncertainty",
+    "cross_entropy",
+    "elastic_net",
+    "entropy",
+    "evaluate",
+    "fit",
+    "focal",
+    "gamma_nll",
+    "gaussian_coverage",
+    "gaussian_crps",
+    "gaussian_entropy",
+    "gaussian_mixture_nll",
+    "gaussian_nll",
+    "group_lasso",
+    "hinge",
+    "huber",
+    "joint_nll",
+    "kkt_residual",
+    "kl_divergence_from_logits",
+    "l1",
+    "l2",
+    "laplace_nll",
+    "log_cosh",
+    "log_posterior",
+    "minimize",
+    "multiclass_hinge",
+    "multilabel_cross_entropy",
+    "multilabel_entropy",
+    "multilabel_uncertainty",
+    "negative_binomial_nll",
+    "objective",
+    "penalized",
+    "pinball",
+    "poisson_nll",
+    "proximal",
+    "reduce_loss",
+    "regression_uncertainty",
+    "squared_error",
+    "student_t_nll",
+    "tweedie_deviance",
+    "weights",
+    "zeroing_strength",
+]

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jaxobj.inputs.arrays import Data, Tree, is_array, is_floating
 
@@ -23,6 +24,11 @@ class Rest:
         leaves = self.arrays | dict(self.others) | dict(zip(self.places, taken, strict=True))
         return self.structure.unflatten([leaves[i] for i in range(len(leaves))])
 
+    def alone(self, taken: list[Any]) -> Tree:
+        """The tree of the taken leaves, with None for the others."""
+        leaves = dict(zip(self.places, taken, strict=True))
+        return self.structure.unflatten([leaves.get(i) for i in range(self.structure.num_leaves)])
+
 
 def split(tree: Tree, take: Callable[[Any], bool]) -> tuple[list[Data], Rest]:
     leaves, structure = jax.tree.flatten(tree)
@@ -39,3 +45,13 @@ def split_floats(tree: Tree) -> tuple[list[Data], Rest]:
 def for_jit(tree: Tree) -> Rest:
     """A tree that may hold strings, functions and flags, in a form that `jit` takes. `.join([])` undoes it."""
     return split(tree, lambda _: False)[1]
+
+
+def with_float_arrays(params: Tree) -> Tree:
+    """Python floats in plain containers as arrays, since `jax.grad` trains them. In a module they are settings."""
+    plain = (dict, list, tuple)
+    return jax.tree.map(
+        lambda x: jnp.asarray(x) if type(x) is float else x,
+        params,
+        is_leaf=lambda x: not isinstance(x, plain),
+    )

@@ -75,7 +75,9 @@ def binary_focal(logits: Data, labels: Data, *, gamma: Data = 2.0, alpha: Data |
 
 
 @elementwise(labels=FRACTION, gamma=NON_NEGATIVE, alpha=FRACTION)
-def _binary_focal(logits: Array, labels: Array, *, gamma: Array, alpha: Array | None = None) -> tuple[Array, ...]:
+def _binary_focal(
+    logits: Array, labels: Array, *, gamma: Array, alpha: Array | None = None
+) -> tuple[Array, ...]:
     p = logistic(logits)
     agrees, disagrees = p.by_side(labels, 1 - labels)
     miss = disagrees * p.larger + agrees * p.smaller

@@ -35,7 +35,9 @@ def with_slopes(formula: Formula) -> Callable[..., Array]:
         changes = [
             (slopes[i] * tangents[i]).sum(tuple(range(result.ndim, slopes[i].ndim)))
             if i < len(slopes)
-            else jax.jvp(lambda x, i=i: formula(*args[:i], x, *args[i + 1 :])[0], (args[i],), (tangents[i],))[1]
+            else jax.jvp(lambda x, i=i: formula(*args[:i], x, *args[i + 1 :])[0], (args[i],), (tangents[i],))[
+                1
+            ]
             for i in moving
         ]
         return result, functools.reduce(jnp.add, changes)

@@ -136,12 +136,20 @@ class _Mixture(Kernel):
 
 def _mixture(logits: Array, means: Array, log_scales: Array, target: Array) -> tuple[Array, ...]:
     prior, removed = softmax(logits), logits == -jnp.inf
-    nll, pull, stretch, _ = _gaussian(*(jnp.where(removed, 0, x) for x in (means, log_scales)), target[..., None])
+    nll, pull, stretch, _ = _gaussian(
+        *(jnp.where(removed, 0, x) for x in (means, log_scales)), target[..., None]
+    )
     posterior = softmax(prior.shifted - nll)
     share = posterior.probabilities
     value = (prior.log_total - posterior.log_total - posterior.peak)[..., 0]
     value = jnp.where(posterior.peak[..., 0] == -jnp.inf, jnp.inf, value)
-    return value, prior.probabilities - share, times(share, pull), times(share, stretch), -times(share, pull).sum(-1)
+    return (
+        value,
+        prior.probabilities - share,
+        times(share, pull),
+        times(share, stretch),
+        -times(share, pull).sum(-1),
+    )
 
 
 _gaussian_mixture_nll = _Mixture(_mixture, {})

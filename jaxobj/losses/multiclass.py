@@ -82,12 +82,16 @@ def cross_entropy(logits: Data, labels: Data, *, label_smoothing: Data = 0.0, z_
 
 
 @labelled(label_smoothing=FRACTION, z_loss=NON_NEGATIVE)
-def _cross_entropy(logits: Array, labels: Array, *, label_smoothing: Array, z_loss: Array) -> tuple[Array, ...]:
+def _cross_entropy(
+    logits: Array, labels: Array, *, label_smoothing: Array, z_loss: Array
+) -> tuple[Array, ...]:
     loss = _log_loss(logits, labels)
     value, slope = loss.value, loss.slope
     if not _is_off(label_smoothing):
         share, allowed = _per_row(label_smoothing), logits != -jnp.inf
-        behind, count = row_sums(jnp.where(allowed, -shift(logits, loss.peak), 0), allowed.astype(logits.dtype))
+        behind, count = row_sums(
+            jnp.where(allowed, -shift(logits, loss.peak), 0), allowed.astype(logits.dtype)
+        )
         value = times(1 - share, value) + times(share, behind / count + loss.log_total)
         slope = (1 - share) * slope + share * (loss.probabilities - jnp.where(allowed, 1 / count, 0))
     if not _is_off(z_loss):

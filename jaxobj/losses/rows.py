@@ -18,7 +18,7 @@ _ABOUT_ONE = Domain(lambda x: abs(x - 1) <= 0.01, "1")  # Wide enough for rows r
 
 
 def _class_indices(count: int) -> Domain:
-    return Domain(lambda y: (y >= 0) & (y < count) & (y == y.round()), f"whole numbers from 0 to {count - 1}")
+    return Domain(lambda y: (y >= 0) & (y < count) & (y == y // 1), f"whole numbers from 0 to {count - 1}")
 
 
 def _rows_of(name: str, logits: Data) -> tuple[int, ...]:
@@ -36,10 +36,12 @@ def _require_labels(logits: Data, labels: Data) -> None:
     if label_shape == shape[:-1]:
         if is_floating(labels) and shape[-1] > 2 ** (jnp.finfo(labels.dtype).nmant + 1) + 1:
             raise ValueError(f"{labels.dtype} cannot tell {shape[-1]} classes apart. Use integer labels.")
-        labels = labels.astype(np.int32) if np.result_type(labels) == bool and np.ndim(labels) else labels
+
         _class_indices(shape[-1]).require("labels", labels, nan_passes=True, advice=PADDING_ADVICE)
     elif label_shape != shape:
-        mend = "Use labels.squeeze(-1)." if label_shape == (*shape[:-1], 1) else "Put classes on the last axis."
+        mend = (
+            "Use labels.squeeze(-1)." if label_shape == (*shape[:-1], 1) else "Put classes on the last axis."
+        )
         raise ValueError(
             f"labels have shape {label_shape}, but a prediction of shape {shape} needs class indices of shape "
             f"{shape[:-1]} or a distribution of shape {shape}. {mend}"
@@ -101,7 +103,9 @@ def is_label(scores: Array, labels: Array) -> Array:
 
 def at_label(scores: Array, labels: Array) -> Array:
     """Each row's score at its class index, keeping the last axis."""
-    if jax.typeof(scores).sharding.spec[-1] is not None:  # Explicit sharding has no gather along such an axis.
+    if (
+        jax.typeof(scores).sharding.spec[-1] is not None
+    ):  # Explicit sharding has no gather along such an axis.
         return row_sums(jnp.where(is_label(scores, labels), scores, 0))[0]
     return jnp.take_along_axis(scores, labels[..., None], -1, mode="clip", wrap_negative_indices=False)
 

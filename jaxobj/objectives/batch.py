@@ -35,10 +35,31 @@ def as_batch(batch: Any) -> Batch:
     raise TypeError(f"A batch is a pair (inputs, targets) or a jo.Batch, but got a {type(batch).__name__}.")
 
 
+def is_one_batch(data: Any) -> bool:
+    """Whether `data` is a batch, as against an iterable of batches."""
+    if isinstance(data, Batch | dict) or is_array(data):
+        return True
+    if not isinstance(data, tuple | list) or not data:
+        return False
+    if not all(isinstance(item, Batch) or _is_pair_of_data(item) for item in data):
+        return not (isinstance(data, list) and all(isinstance(item, dict) for item in data))
+    if isinstance(data, tuple) and len(data) == 2 and not any(isinstance(item, Batch) for item in data):
+        raise ValueError(
+            "A pair of pairs could be one batch or two. Pass jo.Batch(inputs, targets) for one, or a list for two."
+        )
+    return False
+
+
+def _is_pair_of_data(item: Any) -> bool:
+    return isinstance(item, tuple | list) and len(item) == 2 and not any(map(np.isscalar, item))
+
+
 def with_arrays(batch: Batch) -> Batch:
     """The batch with lists and table columns in its targets, mask and weights turned into arrays."""
     mask, weight = (x if x is None else as_array("mask or weight", x) for x in batch[2:])
-    inputs = jax.tree.map(lambda x: x if is_array(x) or not hasattr(x, "__array__") else np.asarray(x), batch.inputs)
+    inputs = jax.tree.map(
+        lambda x: x if is_array(x) or not hasattr(x, "__array__") else np.asarray(x), batch.inputs
+    )
     return Batch(inputs, as_arrays("targets", batch.targets), mask, weight)
 
 

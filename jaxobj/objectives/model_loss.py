@@ -42,7 +42,9 @@ class ModelLoss:
         if not self.has_aux:
             return output, None
         if not isinstance(output, tuple) or isinstance(output, LinearHead) or len(output) != 2:
-            raise TypeError(f"With has_aux=True the model must return (prediction, aux), not a {type(output).__name__}.")
+            raise TypeError(
+                f"With has_aux=True the model must return (prediction, aux), not a {type(output).__name__}."
+            )
         return output
 
     def _run(
@@ -70,9 +72,13 @@ class ModelLoss:
             return finish(self.loss, prediction, targets, weights)
 
         assert self.chunk_size is not None
-        tiles = Tiles(on_chunk, floats, list(map(jnp.asarray, rows)), weights, self.chunk_size, live_only=False)
+        tiles = Tiles(
+            on_chunk, floats, list(map(jnp.asarray, rows)), weights, self.chunk_size, live_only=False
+        )
         targets = join(rows)[1]
-        if is_concrete(targets):  # Inside the loop they are traced, so a bad one would give NaN and no reason.
+        if is_concrete(
+            targets
+        ):  # Inside the loop they are traced, so a bad one would give NaN and no reason.
             jax.eval_shape(lambda prediction: finish(self.loss, prediction, targets, weights), predicted[0])
         return tiles
 
@@ -85,5 +91,7 @@ def _shapes_for(count: int, prediction: Tree) -> Tree:
         return jax.ShapeDtypeStruct((count, *shape[1:]) if by_row and shape else shape, jnp.result_type(x))
 
     if isinstance(prediction, LinearHead):
-        return LinearHead(struct(prediction.hidden), *jax.tree.map(lambda x: struct(x, False), prediction[1:]))
+        return LinearHead(
+            struct(prediction.hidden), *jax.tree.map(lambda x: struct(x, False), prediction[1:])
+        )
     return jax.tree.map(struct, prediction)

@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxobj.inputs.arrays import Tree, is_floating, promoted
 from jaxobj.inputs.domains import require_count
+from jaxobj.inputs.trees import for_jit
 from jaxobj.numerics.devices import varying, varying_axes
 from jaxobj.objectives.batch import as_batch
 from jaxobj.objectives.model_loss import ModelLoss
@@ -64,7 +65,9 @@ class Objective:
         data, shown = self.data, [function_name(self.data.model), function_name(self.data.loss)]
         shown += [f"penalty={self.penalty}"] * bool(self.penalty.terms or self.penalty.functions)
         defaults = {"reduction": "mean", "has_aux": False, "axis_name": None}
-        shown += [f"{key}={getattr(data, key)!r}" for key, usual in defaults.items() if getattr(data, key) != usual]
+        shown += [
+            f"{key}={getattr(data, key)!r}" for key, usual in defaults.items() if getattr(data, key) != usual
+        ]
         text = f"objective({', '.join(shown)})"
         return text if data.chunk_size is None else f"chunked({text}, {data.chunk_size})"
 
@@ -110,7 +113,9 @@ def objective(
             'per example, use jo.reduce_loss(..., reduction="none").'
         )
     if not callable(model) or not callable(loss):
-        raise TypeError("model and loss must be functions: model(params, inputs) and loss(prediction, target).")
+        raise TypeError(
+            "model and loss must be functions: model(params, inputs) and loss(prediction, target)."
+        )
     return Objective(ModelLoss(model, loss, reduction, has_aux, axis_name), as_penalty(penalty))
 
 
@@ -124,7 +129,9 @@ def penalized(fn: Callable[..., Array], penalty: Penalty | Callable[[Tree], Arra
     if isinstance(fn, Objective):
         return Objective(fn.data, fn.penalty + as_penalty(penalty))
     if not callable(fn):
-        raise TypeError(f"An objective is a function (params, batch) -> scalar, but got a {type(fn).__name__}.")
+        raise TypeError(
+            f"An objective is a function (params, batch) -> scalar, but got a {type(fn).__name__}."
+        )
     return Objective(fn, as_penalty(penalty))
 
 
@@ -136,6 +143,11 @@ def model_loss_of(objective: Objective, user: str) -> ModelLoss:
             "have. Build the objective with jo.objective(model, loss)."
         )
     return objective.data
+
+
+def check_batch(objective: Objective, params: Tree, batch: Any, model_kwargs: dict[str, Any]) -> None:
+    """Raise what calling the objective would about the batch's concrete values, without computing it."""
+    jax.eval_shape(lambda p: objective.terms(p.join([]), batch, **model_kwargs).loss, for_jit(params))
 
 
 def chunked(objective: Objective, size: int) -> Objective:
@@ -151,5 +163,7 @@ def chunked(objective: Objective, size: int) -> Objective:
     """
     data = model_loss_of(objective, "chunked")
     if data.has_aux:
-        raise ValueError("chunked cannot combine the aux of several chunks. Use has_aux=False, or jo.accumulate.")
+        raise ValueError(
+            "chunked cannot combine the aux of several chunks. Use has_aux=False, or jo.accumulate."
+        )
     return Objective(dataclasses.replace(data, chunk_size=require_count("size", size)), objective.penalty)

@@ -91,7 +91,9 @@ class Penalty:
         if self.terms:
             chosen = list(self._chosen(params))
             arrays = {i: x for i, x in enumerate(jax.tree.leaves(params)) if any(f[i] for _, f in chosen)}
-            terms = [dataclasses.replace(term, select=tuple(np.flatnonzero(f).tolist())) for term, f in chosen]
+            terms = [
+                dataclasses.replace(term, select=tuple(np.flatnonzero(f).tolist())) for term, f in chosen
+            ]
             values.append(_value(terms, arrays))
         return functools.reduce(jnp.add, promoted(*values)) if values else jnp.zeros((), jnp.float32)
 
@@ -170,7 +172,9 @@ def _value(terms: list[_Term], arrays: dict[int, Array]) -> Array:
 def _as_scalar(fn: Callable[[Tree], Array], params: Tree) -> Array:
     value = fn(params)
     if np.ndim(value):
-        raise ValueError(f"The penalty {function_name(fn)} returned shape {np.shape(value)}. Sum it to a scalar.")
+        raise ValueError(
+            f"The penalty {function_name(fn)} returned shape {np.shape(value)}. Sum it to a scalar."
+        )
     return value
 
 
@@ -180,7 +184,9 @@ def as_penalty(penalty: Penalty | Callable[[Tree], Array] | None) -> Penalty:
     if penalty is None:
         return Penalty()
     if not callable(penalty) or penalty in (l1, l2, elastic_net, group_lasso):
-        raise TypeError(f"A penalty is jo.l2(0.01) or the like, or a function of params, but got {penalty!r}.")
+        raise TypeError(
+            f"A penalty is jo.l2(0.01) or the like, or a function of params, but got {penalty!r}."
+        )
     return Penalty(functions=(penalty,))
 
 

@@ -52,8 +52,12 @@ def _spread(flags: Tree, params: Tree) -> list[bool]:
     try:
         subtrees = jax.tree.structure(flags).flatten_up_to(params)
     except ValueError as error:
-        raise ValueError(f"The tree given by select must have the structure of the parameters. {error}") from None
-    return [bool(f) for f, sub in zip(jax.tree.leaves(flags), subtrees, strict=True) for _ in jax.tree.leaves(sub)]
+        raise ValueError(
+            f"The tree given by select must have the structure of the parameters. {error}"
+        ) from None
+    return [
+        bool(f) for f, sub in zip(jax.tree.leaves(flags), subtrees, strict=True) for _ in jax.tree.leaves(sub)
+    ]
 
 
 def name_of(select: Select) -> str:

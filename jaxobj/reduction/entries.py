@@ -19,7 +19,9 @@ def loss_entries(loss: Loss, prediction: Tree, target: Tree, weights: Array | No
     """The unweighted values of the loss. Those of weight 0 are arbitrary."""
     prediction, target = as_arrays("prediction", prediction), as_arrays("target", target)
     dtype = working_dtype(*jax.tree.leaves((prediction, target)))
-    prediction = jax.tree.map(lambda x: _in_precision(x, dtype, integers_too=is_array(prediction)), prediction)
+    prediction = jax.tree.map(
+        lambda x: _in_precision(x, dtype, integers_too=is_array(prediction)), prediction
+    )
     with jax.ensure_compile_time_eval():
         target = jax.tree.map(lambda x: _in_precision(x, dtype, integers_too=False), target)
     shapes = [np.shape(x) for x in jax.tree.leaves((target, prediction))]
@@ -42,7 +44,9 @@ def _in_precision(x: Data, dtype: Any, *, integers_too: bool) -> Data:
 
 
 def _described(prediction: Tree, target: Tree) -> str:
-    return "The prediction has shape {} and the target {}".format(*jax.tree.map(np.shape, (prediction, target)))
+    return "The prediction has shape {} and the target {}".format(
+        *jax.tree.map(np.shape, (prediction, target))
+    )
 
 
 def _refuse_spare_axis(loss: Loss, prediction: Tree, target: Tree) -> None:

@@ -34,7 +34,11 @@ class LinearHead(NamedTuple):
         dtype = working_dtype(hidden, kernel)
         operand = hidden.dtype if hidden.dtype == kernel.dtype and is_floating(hidden) else dtype
         logits = _product(hidden.astype(operand), kernel.astype(operand))
-        return logits if bias is None else logits + jax.lax.expand_dims(bias.astype(dtype), range(logits.ndim - 1))
+        return (
+            logits
+            if bias is None
+            else logits + jax.lax.expand_dims(bias.astype(dtype), range(logits.ndim - 1))
+        )
 
 
 def _checked(head: LinearHead) -> LinearHead:
@@ -80,7 +84,11 @@ def _tile_size(hidden: Array, classes: int) -> int:
 
 
 def through_head(
-    finish: Callable[[Array, Array | None], Any], loss: Loss, head: LinearHead, target: Tree, weights: Array | None
+    finish: Callable[[Array, Array | None], Any],
+    loss: Loss,
+    head: LinearHead,
+    target: Tree,
+    weights: Array | None,
 ) -> tuple[Tiles, tuple[int, ...]]:
     """Tiles that apply the loss and then `finish(values, weights)`, and the shape of the whole loss."""
     head, target = _checked(head), as_arrays("target", target)

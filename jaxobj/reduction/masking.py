@@ -19,7 +19,9 @@ def first_live(x: Array, live: Array) -> Array:
         here = live.any(tuple(range(1, live.ndim)))
         first = jnp.where(here, jnp.arange(length, dtype=jnp.int32), length - 1).min()
         live = (live & leading(jnp.arange(length, dtype=jnp.int32) == first, live.ndim)).any(0)
-        index.append(jnp.stack([first, first]))  # XLA would make one index a slice, and gather all shards for it.
+        index.append(
+            jnp.stack([first, first])
+        )  # XLA would make one index a slice, and gather all shards for it.
     sharding = jax.typeof(x).sharding
     spec = PartitionSpec(None, *sharding.spec[len(index) :])
     pair = x.at[tuple(index)].get(mode="promise_in_bounds", out_sharding=sharding.update(spec=spec))

@@ -59,7 +59,11 @@ class _Layout(NamedTuple):
         if self.length % self.span == 0:
             return weights
         fresh = jnp.tile(self.start(i) + jnp.arange(self.span, dtype=jnp.int32) >= i * self.span, self.shards)
-        return fresh if weights is None else jnp.where(leading(fresh, weights.ndim), weights, jnp.zeros_like(weights))
+        return (
+            fresh
+            if weights is None
+            else jnp.where(leading(fresh, weights.ndim), weights, jnp.zeros_like(weights))
+        )
 
 
 class _Inputs(NamedTuple):
@@ -82,7 +86,14 @@ class Tiles:
     """
 
     def __init__(
-        self, fn: TileFn, shared: Tree, rows: list[Array], weights: Array | None, size: int, *, live_only: bool
+        self,
+        fn: TileFn,
+        shared: Tree,
+        rows: list[Array],
+        weights: Array | None,
+        size: int,
+        *,
+        live_only: bool,
     ) -> None:
         self.total_rows = rows[0].shape[0]
         shards = shard_count(rows[0], self.total_rows)
@@ -158,11 +169,14 @@ class Tiles:
                 flat = jax.tree.leaves(tile)
 
                 def of(chosen: dict[int, Array]) -> Array:
-                    return self.pure(*structure.unflatten([chosen.get(k, x) for k, x in enumerate(flat)]), i).sum
+                    return self.pure(
+                        *structure.unflatten([chosen.get(k, x) for k, x in enumerate(flat)]), i
+                    ).sum
 
                 value, new = jax.value_and_grad(of)({k: flat[k] for k in moving})
                 return {
-                    k: g + widened(new[k]) if k < first_by_row else add(g, new[k]) for k, g in gradients.items()
+                    k: g + widened(new[k]) if k < first_by_row else add(g, new[k])
+                    for k, g in gradients.items()
                 }, value
 
             zeros = {k: jnp.zeros_like(widened(leaves[k]) if k < first_by_row else leaves[k]) for k in moving}
@@ -174,7 +188,11 @@ class Tiles:
             return sum_and_gradients(leaves, [])[0]
 
         def rule(leaves: tuple, tangents: tuple) -> tuple[Array, Array]:
-            moving = [k for k, t in enumerate(tangents) if is_floating(leaves[k]) and not isinstance(t, SymbolicZero)]
+            moving = [
+                k
+                for k, t in enumerate(tangents)
+                if is_floating(leaves[k]) and not isinstance(t, SymbolicZero)
+            ]
             value, gradients = sum_and_gradients(leaves, moving)
             weights, change = structure.unflatten(leaves).weights, jnp.zeros_like(value)
             for k, gradient in gradients.items():

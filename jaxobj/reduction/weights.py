@@ -47,7 +47,9 @@ def _masked(mask: Array, weight: Array | None) -> Array:
 @jax.jit
 def _nan_if_invalid(mask: Array, weights: Array) -> Array:
     valid = leading(_ZERO_OR_ONE.contains(mask.astype(jnp.float32)), weights.ndim)
-    weights = jnp.where(weights == 0, 0, weights)  # An entry of weight 0 has no derivative, in its weight either.
+    weights = jnp.where(
+        weights == 0, 0, weights
+    )  # An entry of weight 0 has no derivative, in its weight either.
     return nan_unless(valid & NON_NEGATIVE.contains(weights), weights)
 
 
@@ -66,7 +68,11 @@ def lined_up(weights: Array, shape: tuple[int, ...]) -> Array:
             f"mask or weight has shape {weights.shape}, which does not line up with the leading axes of {shape}. "
             "Give one for each row or each entry of the loss. For class weights, pass class_weights[labels]."
         )
-    return weights if weights.shape == shape[: weights.ndim] else jnp.broadcast_to(weights, shape[: weights.ndim])
+    return (
+        weights
+        if weights.shape == shape[: weights.ndim]
+        else jnp.broadcast_to(weights, shape[: weights.ndim])
+    )
 
 
 def weight_total(weights: Array | None, shape: tuple[int, ...], like: Array) -> Array:

@@ -1,0 +1,146 @@
+"""A short minibatch loop on the host."""
+
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from jaxobj.inputs.arrays import Tree
+from jaxobj.inputs.domains import require_count
+from jaxobj.inputs.progress import progress_bar
+from jaxobj.inputs.trees import for_jit, split_floats, with_float_arrays
+from jaxobj.objectives.batch import as_batch, is_one_batch, with_arrays
+from jaxobj.objectives.model_loss import ModelLoss
+from jaxobj.objectives.objective import check_batch, penalized
+from jaxobj.training.steps import ArraySteps, Carry, Setup, StreamSteps, Window, step
+
+_WINDOW_SECONDS = 0.1
+
+
+class Fit(NamedTuple):
+    """`history` holds the objective's value at each step, before that step's update."""
+
+    params: Tree
+    history: np.ndarray
+    state: optax.OptState
+
+    def __repr__(self) -> str:
+        return f"Fit({len(self.history)} steps, objective {self.history[0]:.4g} -> {self.history[-1]:.4g})"
+
+
+class NonFiniteLoss(FloatingPointError):
+    """Raised by `fit`. It carries the `step`, counted from 0, the last good `params`, and the `history` before."""
+
+    step: int
+    params: Tree
+    history: np.ndarray
+
+
+def fit(
+    objective: Callable[..., Any],
+    params: Tree,
+    data: Any,
+    optimizer: optax.GradientTransformation,
+    *,
+    epochs: int = 1,
+    batch_size: int | None = None,
+    key: Array | None = None,
+    model_kwargs: dict[str, Any] | None = None,
+    progress: bool = True,
+) -> Fit:
+    """Train the floating-point arrays in `params` with an optax optimizer.
+
+    `data` is one batch of arrays, or an iterable of batches. Arrays are moved to the device, shuffled by `key`
+    each epoch, and cut into batches of `batch_size` (32 by default), the last one padded and masked. PRNG keys
+    in `model_kwargs` are folded with the step number. A non-finite loss raises `NonFiniteLoss`.
+
+    >>> import jaxobj as jo
+    >>> slope = jo.objective(lambda w, x: w * x, jo.squared_error)
+    >>> data = np.ones(100), np.full(100, 3.0)
+    >>> round(float(fit(slope, jnp.zeros(()), data, optax.sgd(0.3), epochs=5).params), 4)
+    3.0
+    """
+    objective, epochs, kwargs = (
+        penalized(objective, None),
+        require_count("epochs", epochs),
+        model_kwargs or {},
+    )
+    floats, rest = split_floats(with_float_arrays(params))
+    setup = Setup(objective, rest, for_jit(kwargs))
+    source: ArraySteps | StreamSteps
+    if is_one_batch(data):
+        data = with_arrays(as_batch(data)) if isinstance(objective.data, ModelLoss) else data
+        check_batch(objective, params, data, kwargs)
+        size = 32 if batch_size is None else require_count("batch_size", batch_size)
+        source = ArraySteps(optimizer, setup, data, epochs, size, jax.random.key(0) if key is None else key)
+    elif batch_size is not None:
+        raise ValueError("batch_size cuts up arrays, but data is an iterable of batches. Leave it out.")
+    else:
+        source = StreamSteps(optimizer, setup, data, epochs)
+
+    carry = Carry(floats, optimizer.init(rest.alone(floats)), jnp.zeros((), jnp.int32))
+    history: list[np.ndarray] = []
+    checked: list[Window] = []  # The last window that was finite, then the one being checked.
+    with progress_bar(source.total, "step", progress) as bar:
+
+        def check(window: Window) -> None:
+            values = window.values()
+            checked[:] = [*checked[-1:], window]
+            if not np.isfinite(values).all():
+                raise _failure(optimizer, setup, checked, history, values)
+            history.append(values)
+            bar.set_postfix_str(f"objective={values.mean():.4g}", refresh=False)
+            bar.update(len(values))
+
+        # A window's values are read only once the next is under way, so the device is never idle.
+        length, pending, clock = 1, None, time.perf_counter()
+        while (sent := source.send(carry, length)) is not None:
+            if pending is not None:
+                check(pending)
+            carry, pending = sent
+            elapsed, clock = time.perf_counter() - clock, time.perf_counter()
+            length = min(2 * length, 1024) if elapsed < _WINDOW_SECONDS else max(length // 2, 1)
+        if pending is None:
+            raise ValueError("data holds no batches to train on.")
+        check(pending)
+    if not _all_finite(carry.floats) and _all_finite(floats):
+        raise _failure(optimizer, setup, checked, history[:-1], np.append(history[-1], np.nan))
+    return Fit(rest.join(carry.floats), np.concatenate(history), carry.state)
+
+
+def _all_finite(floats: list[Array]) -> bool:
+    return all(np.isfinite(x).all() for x in jax.device_get(floats))
+
+
+def _failure(
+    optimizer: Any, setup: Setup, windows: list[Window], history: list, values: np.ndarray
+) -> NonFiniteLoss:
+    """Replay the last steps to find the last good parameters, so that no step has to keep a copy."""
+    bad = int(np.isfinite(values).argmin())
+    steps = [(window, i) for window in windows[:-1] for i in range(window.length)]
+    steps += [(windows[-1], i) for i in range(bad)]
+    carry = good = windows[0].start
+    for window, i in steps:
+        good, (carry, _) = carry, step(optimizer, setup, carry, window.batch(i))
+    if steps:  # If the newest parameters still do well on the batch before, the fault is in the new batch.
+        _, value = step(optimizer, setup, carry, steps[-1][0].batch(steps[-1][1]))
+        good = carry if np.isfinite(value) and _all_finite(carry.floats) else good
+
+    params, before = setup.rest.join(good.floats), np.concatenate([*history, values[:bad]])
+    cause = "Lower the learning rate, or look for NaN in that batch."
+    try:
+        if bad < windows[-1].length:
+            check_batch(setup.objective, params, windows[-1].batch(bad), setup.kwargs.join([]))
+    except ValueError as invalid:
+        cause = f"In that batch, {invalid}"
+    error = NonFiniteLoss(
+        f"The objective is {values[bad]} at step {len(before)}. {cause} The last good parameters are in this "
+        "error's .params."
+    )
+    error.step, error.params, error.history = len(before), params, before
+    return error

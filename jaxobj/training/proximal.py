@@ -1,0 +1,119 @@
+"""Exact zeros from any first-order optax optimizer.
+
+A minimiser has a subgradient s of the penalty that cancels the smooth gradient. Where a weight is not zero, s
+is the penalty's own gradient and the optimizer works as usual. Where it is zero, s is a running average of
+the negated gradient, and the weight stays zero until that average is more than the penalty can hold. The
+average's rate has no units, so nothing depends on the scale of the data or on the optimizer's step.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from jaxobj.inputs.arrays import Tree, promoted
+from jaxobj.inputs.domains import Domain
+from jaxobj.objectives.objective import Objective
+from jaxobj.penalties.shrinkage import Shrinkage, norm, unit
+
+
+class ProximalState(NamedTuple):
+    count: Array
+    subgradient: Tree  # None for leaves without an L1 or group term
+    inner: optax.OptState
+
+
+def proximal(
+    optimizer: optax.GradientTransformation, objective: Objective, *, averaging: float | None = None
+) -> optax.GradientTransformationExtraArgs:
+    """`optimizer`, with exact zeros from the objective's L1 and group lasso terms.
+
+    Give `update` the gradient of the whole objective, and the parameters. Its fixed points are the objective's
+    minimisers. Clipping, schedules and freezing go inside, and only `accumulate` may go around it.
+
+    `averaging`, in (0, 1], is the share of each new gradient in the decision to revive a zero weight. By
+    default it falls as 1/√step, which outlasts minibatch noise.
+
+    >>> import jaxobj as jo
+    >>> lasso = jo.objective(lambda w, x: w * x, jo.squared_error, penalty=jo.l1(1.0))
+    >>> optimizer, w = proximal(optax.sgd(0.1), lasso), jnp.array([0.05])
+    >>> updates, _ = optimizer.update(jax.grad(lasso)(w, (1.0, 0.3)), optimizer.init(w), w)
+    >>> optax.apply_updates(w, updates).tolist()
+    [0.0]
+    """
+    if not isinstance(objective, Objective):
+        raise TypeError(
+            "proximal reads the penalty from jo.objective(...) or jo.penalized(fn, penalty). Pass one."
+        )
+    if averaging is not None:
+        Domain(lambda x: (x > 0) & (x <= 1), "above 0 and at most 1").require("averaging", averaging)
+    inner = optax.with_extra_args_support(optimizer)
+
+    def init(params: Tree) -> ProximalState:
+        leaves, structure = jax.tree.flatten(params)
+        pairs = zip(objective.penalty.per_leaf(params), leaves, strict=True)
+        subgradient = [p.kink_gradient(*promoted(w)) if p.kinks else None for p, w in pairs]
+        return ProximalState(jnp.zeros((), jnp.int32), structure.unflatten(subgradient), inner.init(params))
+
+    def update(
+        grads: Tree, state: ProximalState, params: Tree = None, **extra: Any
+    ) -> tuple[Tree, ProximalState]:
+        if params is None:
+            raise ValueError("proximal needs the parameters: call update(grads, state, params).")
+        if "value_fn" in extra:
+            raise ValueError("proximal is for first-order optimizers, not line searches. Use jo.minimize.")
+        leaves, structure = jax.tree.flatten(params)
+        penalties = objective.penalty.per_leaf(params)
+        sparse = [i for i, p in enumerate(penalties) if p.kinks]
+        pulls, subgradient = structure.flatten_up_to(grads), structure.flatten_up_to(state.subgradient)
+        given = list(pulls)
+        for i in sparse:
+            s = subgradient[i]
+            pulls[i] = pulls[i].astype(s.dtype) + jnp.where(leaves[i] == 0, s, 0)
+            given[i] = pulls[i].astype(given[i].dtype)
+        updates, inner_state = inner.update(structure.unflatten(given), state.inner, params, **extra)
+
+        count, updates = optax.safe_increment(state.count), structure.flatten_up_to(updates)
+        for i in sparse:
+            s, u = subgradient[i], updates[i]
+            rate = 0.3 * jax.lax.rsqrt(count.astype(s.dtype)) if averaging is None else averaging
+            w, step = leaves[i].astype(s.dtype), u.astype(s.dtype)
+            step, subgradient[i] = _step(penalties[i], w, step, s, pulls[i], rate)
+            # Only −w in the weight's own precision cancels it exactly.
+            updates[i] = step.astype(jnp.result_type(u, leaves[i]) if u.dtype == leaves[i].dtype else s.dtype)
+        return structure.unflatten(updates), ProximalState(
+            count, structure.unflatten(subgradient), inner_state
+        )
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _step(penalty: Shrinkage, w: Array, u: Array, s: Array, pull: Array, rate: Any) -> tuple[Array, Array]:
+    """The update to apply in place of the optimizer's u, and the new subgradient."""
+    averaged = s - rate * jnp.where(jnp.isfinite(pull), pull, 0)
+    step, excess = u, averaged
+    for strength, axes in penalty.kinks:
+        at_zero = norm(w, axes) == 0
+        excess = jnp.where(at_zero, Shrinkage(group=strength, axes=axes).beyond_kinks(excess), excess)
+        heading = unit(jnp.where(at_zero, excess, w), axes)
+        along = (step * heading).sum(axes, keepdims=True)
+        if axes:
+            step = jnp.where(at_zero, along * heading, _turned(w, step, pull, strength, axes))
+        step = jnp.where(norm(w, axes) + along <= 0, -w, step)  # A weight stops at zero rather than cross it.
+    step = jnp.where((u == 0) | ~jnp.isfinite(u), u, step)
+    return step, jnp.where(w == 0, averaged - excess, penalty.kink_gradient(w))
+
+
+def _turned(w: Array, u: Array, pull: Array, strength: Array, axes: tuple[int, ...]) -> Array:
+    """A group's update, with its turn damped as a proximal step would.
+
+    The norm's curvature across a group is strength/‖w‖. Undamped, a small group would swing from side to side
+    and never reach zero.
+    """
+    heading, size = unit(w, axes), norm(w, axes)
+    radial = heading * (u * heading).sum(axes, keepdims=True)
+    stiffness = 4 * strength * norm(u, axes)  # over ‖pull‖, since ‖u‖/‖pull‖ is the optimizer's step size
+    give = size * norm(pull, axes)
+    return radial + (u - radial) * jnp.where(give + stiffness == 0, 1, give / (give + stiffness))

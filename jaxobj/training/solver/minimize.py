@@ -1,0 +1,162 @@
+"""Solve an objective on a full batch."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxobj.inputs.arrays import Data, Tree, is_concrete, promoted
+from jaxobj.inputs.domains import NON_NEGATIVE, require_count
+from jaxobj.inputs.trees import Rest, for_jit, split, split_floats, with_float_arrays
+from jaxobj.objectives.batch import as_batch, with_arrays
+from jaxobj.objectives.model_loss import ModelLoss
+from jaxobj.objectives.objective import Objective, check_batch, penalized
+from jaxobj.penalties.penalty import Penalty, l1
+from jaxobj.penalties.shrinkage import norm
+from jaxobj.training.solver.descent import Descent
+from jaxobj.training.solver.problem import Problem
+
+
+class Solution(NamedTuple):
+    """`steps` counts evaluations of the objective. If not `converged`, `params` is the best point seen."""
+
+    params: Tree
+    value: Array
+    converged: Array
+    steps: Array
+
+    def __repr__(self) -> str:
+        if is_concrete(self[1:]) and np.ndim(self.value) == 0:
+            return f"Solution(value={self.value:.6g}, converged={self.converged}, steps={self.steps})"
+        if is_concrete(self[1:]):
+            return f"Solution({np.sum(self.converged)} of {np.size(self.value)} converged, steps={np.max(self.steps)})"
+        return "Solution(<traced>)"
+
+
+def _prepared(
+    objective: Callable, params: Tree, batch: Any, kwargs: dict[str, Any]
+) -> tuple[Objective, Rest]:
+    objective = penalized(objective, None)
+    if isinstance(objective.data, ModelLoss):
+        batch = with_arrays(as_batch(batch))
+    return objective, for_jit((with_float_arrays(params), batch, kwargs))
+
+
+@jax.custom_jvp
+def _not_differentiable(x: Tree) -> Tree:
+    return x
+
+
+@_not_differentiable.defjvp
+def _refuse(primals: tuple, tangents: tuple) -> tuple:
+    raise TypeError(
+        "jo.minimize cannot be differentiated: the derivative of its loop is not that of the minimiser. Wrap its "
+        "inputs in jax.lax.stop_gradient, or differentiate the optimality conditions with jax.lax.custom_root."
+    )
+
+
+def minimize(
+    objective: Callable[..., Any],
+    params: Tree,
+    batch: Any,
+    *,
+    tolerance: Data | None = None,
+    max_steps: Data = 20_000,
+    **model_kwargs: Any,
+) -> Solution:
+    """Minimise `objective(params, batch)` from `params`, with exact zeros and no step size to choose.
+
+    It has converged when `kkt_residual` is at most `tolerance`. By default it goes on until each parameter's
+    residual is down to rounding, whatever the scale of the data. It works under `jit` and `vmap`.
+
+    >>> import jaxobj as jo
+    >>> lasso = jo.objective(lambda w, x: x @ w, jo.squared_error, penalty=jo.l1(0.5))
+    >>> minimize(lasso, jnp.zeros(2), (jnp.eye(2), jnp.array([2.0, 0.3]))).params.round(4).tolist()
+    [1.5, 0.0]
+    """
+    if tolerance is not None:
+        NON_NEGATIVE.require("tolerance", tolerance)
+    if is_concrete(max_steps):
+        max_steps = min(require_count("max_steps", np.asarray(max_steps)[()]), 2**31 - 1)
+    objective, inputs = _prepared(objective, params, batch, model_kwargs)
+    floats, value, converged, steps = _solve(objective, inputs, tolerance, max_steps)
+    params, batch, _ = inputs.join([])
+    if not is_concrete(value) or np.isnan(value):
+        check_batch(objective, params, batch, model_kwargs)
+    floats, value = _not_differentiable((floats, value))
+    return Solution(split_floats(params)[1].join(floats), value, converged, steps)
+
+
+@jax.jit
+def _solve(objective: Objective, inputs: Rest, tolerance: Array | None, max_steps: Array) -> tuple:
+    problem = Problem(objective, *inputs.join([]))
+    point, converged, steps = Descent(problem, tolerance, max_steps).run(problem.start)
+    return problem.floats(point.w), point.value, converged, steps
+
+
+def kkt_residual(objective: Callable[..., Any], params: Tree, batch: Any, **model_kwargs: Any) -> Array:
+    """The largest entry of the objective's least subgradient, which is 0 exactly at a stationary point.
+
+    For a zero weight that is how far the loss's gradient exceeds the L1 strength. Kinks in the loss, such as
+    the hinge's, are not allowed for.
+
+    >>> import jaxobj as jo
+    >>> lasso = jo.objective(lambda w, x: w * x, jo.squared_error, penalty=jo.l1(1.0))
+    >>> float(kkt_residual(lasso, jnp.zeros(1), (1.0, 2.0)))
+    3.0
+    """
+    objective, inputs = _prepared(objective, params, batch, model_kwargs)
+    residual = _kkt_residual(objective, inputs)
+    if not is_concrete(residual) or np.isnan(residual):
+        check_batch(objective, *inputs.join([]))
+    return residual
+
+
+@jax.jit
+def _kkt_residual(objective: Objective, inputs: Rest) -> Array:
+    problem = Problem(objective, *inputs.join([]))
+    value, gradient = problem.value_and_gradient(problem.start)
+    residual = jnp.abs(problem.residual(problem.start, gradient))
+    return jnp.where(jnp.isnan(value) | jnp.isnan(residual).any(), jnp.nan, residual.max())
+
+
+def zeroing_strength(objective: Objective, params: Tree, batch: Any, **model_kwargs: Any) -> Array:
+    """The smallest L1 strength at which every selected weight is zero: where a regularisation path starts.
+
+    It applies to the leaves that the objective's L1 takes, or its group lasso, or else to `jo.weights`. The
+    other parameters, such as an intercept, are fitted first. It is NaN if that fit is not finite.
+
+    >>> import jaxobj as jo
+    >>> least_squares = jo.objective(lambda w, x: w * x, jo.squared_error)
+    >>> round(float(zeroing_strength(least_squares, jnp.zeros(1), (1.0, 2.0))), 4)
+    4.0
+    """
+    objective, inputs = _prepared(objective, params, batch, model_kwargs)
+    params, batch, _ = inputs.join([])
+    check_batch(objective, params, batch, model_kwargs)
+    sparse = [term for term in objective.penalty.terms if term.kind != "l2"]
+    penalties = (Penalty(tuple(sparse)) if sparse else l1(1.0)).per_leaf(params)
+    if any(len(penalty.kinks) > 1 for penalty in penalties):
+        raise ValueError(
+            "With L1 and group lasso on one array there is no single strength. Pass one at a time."
+        )
+    ridge = tuple(term for term in objective.penalty.terms if term.kind == "l2")
+    smooth = dataclasses.replace(objective, penalty=Penalty(ridge, objective.penalty.functions))
+
+    flags = iter(penalties)
+    chosen, rest = split(params, lambda _: bool(next(flags).kinks))
+    zeros = [jnp.zeros_like(*promoted(w)) for w in chosen]
+
+    def value(zeros: list[Array], rest: Rest, batch: Any) -> Array:
+        return smooth.total(smooth.terms(rest.join(zeros), batch, **model_kwargs))
+
+    if split_floats(rest)[0]:
+        rest = minimize(lambda rest, batch: value(zeros, rest, batch), rest, batch).params
+    gradients = jax.grad(value)(zeros, rest, batch)
+    pulls = [norm(g, penalties[i].axes).max() for i, g in zip(rest.places, gradients, strict=True)]
+    largest = jnp.stack(promoted(*pulls)).max()
+    return largest * (1 + 32 * float(jnp.finfo(largest.dtype).eps))  # So that rounding revives no weight.

@@ -1,0 +1,153 @@
+"""The training steps of `fit`, sent to the device a window at a time, from arrays or from an iterable."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sized
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from jaxobj.inputs.trees import Rest, for_jit
+from jaxobj.objectives.batch import split_rows, with_dead_rows
+from jaxobj.objectives.keys import fold_keys
+from jaxobj.objectives.objective import Objective, model_loss_of
+from jaxobj.training.accumulate import AccumulateState
+
+_LONGEST_ON_DEVICE = 1024
+_LONGEST_FROM_HOST = 32  # Batches are kept until their window has been checked.
+
+
+class Carry(NamedTuple):
+    floats: list[Array]
+    state: optax.OptState
+    step: Array
+
+
+class Setup(NamedTuple):
+    """What stays the same from step to step."""
+
+    objective: Objective
+    rest: Rest
+    kwargs: Rest
+
+
+class Window(NamedTuple):
+    """Steps that are under way, and what it takes to repeat them."""
+
+    start: Carry
+    length: int
+    batch: Callable[[int], Any]
+    values: Callable[[], np.ndarray]  # Waits for the device.
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def step(optimizer: Any, setup: Setup, carry: Carry, batch: Any) -> tuple[Carry, Array]:
+    objective, kwargs = setup.objective, fold_keys(setup.kwargs.join([]), carry.step)
+
+    def value_of(floats: list[Array]) -> tuple[Array, Array | None]:
+        terms = objective.terms(setup.rest.join(floats), batch, **kwargs)
+        return objective.total(terms), terms.weight
+
+    (value, weight), grads = jax.value_and_grad(value_of, has_aux=True)(carry.floats)
+    extra = (
+        {"value": value, "weight": weight} if isinstance(carry.state, AccumulateState) else {"value": value}
+    )
+    params, grads = setup.rest.alone(carry.floats), setup.rest.alone(grads)
+    updates, state = optax.with_extra_args_support(optimizer).update(grads, carry.state, params, **extra)
+    return Carry(jax.tree.leaves(optax.apply_updates(params, updates)), state, carry.step + 1), value
+
+
+class StreamSteps:
+    def __init__(self, optimizer: Any, setup: Setup, batches: Iterable, epochs: int) -> None:
+        if epochs > 1 and isinstance(batches, Iterator):
+            raise ValueError(
+                f"data is an iterator, which is spent after one of the {epochs} epochs. Pass a list or a data "
+                "loader, or let the iterator yield every epoch."
+            )
+        self.total = epochs * len(batches) if isinstance(batches, Sized) else None
+        self._optimizer, self._setup = optimizer, setup
+        self._stream = itertools.chain.from_iterable(itertools.repeat(batches, epochs))
+
+    def send(self, start: Carry, length: int) -> tuple[Carry, Window] | None:
+        carry, batches, values = start, [], []
+        for batch in itertools.islice(self._stream, min(length, _LONGEST_FROM_HOST)):
+            carry, value = step(self._optimizer, self._setup, carry, batch)
+            batches.append(batch)
+            values.append(value)
+        window = Window(
+            start, len(batches), batches.__getitem__, lambda: np.array([v.item() for v in values])
+        )
+        return (carry, window) if batches else None
+
+
+def _rows_at(data: Rest, index: Array, padded: bool) -> Any:
+    """The batch of these rows. An index of ~i stands for a masked copy of row i."""
+    rows, rest = split_rows(data.join([]))
+    batch = rest.join([x.at[jnp.where(index < 0, ~index, index)].get(mode="promise_in_bounds") for x in rows])
+    return with_dead_rows(batch, index >= 0) if padded else batch
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _steps(
+    optimizer: Any,
+    padded: bool,
+    setup: Setup,
+    data: Rest,
+    order: Array,
+    first: Array,
+    count: Array,
+    carry: Carry,
+) -> tuple[Carry, Array]:
+    def one(i: Array, carry: Carry) -> tuple[Carry, Array]:
+        return step(optimizer, setup, carry, _rows_at(data, order[first + i], padded))
+
+    def body(i: Array, both: tuple[Carry, Array]) -> tuple[Carry, Array]:
+        carry, value = one(i, both[0])
+        return carry, both[1].at[i].set(value)
+
+    after, value = jax.eval_shape(one, count, carry)  # An optimizer may widen its state on first use.
+    start = optax.tree.cast_like(carry, after), jnp.zeros(_LONGEST_ON_DEVICE, value.dtype)
+    return jax.lax.fori_loop(jnp.zeros_like(count), count, body, start)
+
+
+class ArraySteps:
+    def __init__(self, optimizer: Any, setup: Setup, data: Any, epochs: int, size: int, key: Array) -> None:
+        self._count = len(split_rows(data)[0][0])
+        self._size = min(size, max(self._count, 1))
+        self._per_epoch, self._padded = -(-self._count // self._size), self._count % self._size != 0
+        if self._padded:
+            model_loss_of(setup.objective, f"Padding {self._count} rows to batches of {size}")
+        self.total = self._left = epochs * self._per_epoch
+        self._data = jax.tree.map(jnp.asarray, for_jit(data))
+        self._run = functools.partial(_steps, optimizer, self._padded, setup, self._data)
+        self._shuffler = np.random.default_rng(np.asarray(jax.random.key_data(key)))
+        self._order, self._next = jnp.zeros(0), 0
+
+    def _shuffled(self) -> np.ndarray:
+        order = self._shuffler.permutation(self._count).astype(np.int32)
+        return np.concatenate([order, ~order[: -self._count % self._size]]).reshape(
+            self._per_epoch, self._size
+        )
+
+    def send(self, start: Carry, length: int) -> tuple[Carry, Window] | None:
+        if not self._left:
+            return None
+        if self._next == len(self._order):
+            epochs = max(1, 4096 // self._count)  # Short epochs are sent several at a time.
+            self._order, self._next = (
+                jnp.asarray(np.concatenate([self._shuffled() for _ in range(epochs)])),
+                0,
+            )
+        order, first = self._order, self._next
+        length = min(length, _LONGEST_ON_DEVICE, len(order) - first, self._left)
+        self._next, self._left = first + length, self._left - length
+        carry, values = self._run(order, first, length, start)
+
+        def batch(i: int) -> Any:
+            return _rows_at(self._data, order[first + i], self._padded)
+
+        return carry, Window(start, length, batch, lambda: np.asarray(values)[:length].astype(float))

@@ -1,0 +1,102 @@
+"""Whether stated confidence matches how often a model is right."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.scipy.special import ndtri
+
+from jaxobj.inputs.arrays import Data
+from jaxobj.inputs.domains import FRACTION, require_count
+from jaxobj.losses.kernel import elementwise, parts
+from jaxobj.losses.rows import at_label, labelled
+from jaxobj.numerics.softmax import softmax
+from jaxobj.reduction.entries import loss_entries
+from jaxobj.reduction.reduce import reduce_loss
+from jaxobj.reduction.totals import weighted, weighted_mean
+from jaxobj.reduction.weights import entry_weights
+
+
+class Reliability(NamedTuple):
+    """For each bin of confidence: its total weight, and the mean confidence and accuracy in it."""
+
+    weight: Array
+    confidence: Array
+    accuracy: Array
+
+
+@labelled()
+def _confidence(logits: Array, labels: Array) -> tuple[Array, ...]:
+    return (softmax(logits).probabilities.max(-1),)
+
+
+@labelled()
+def _correct(logits: Array, labels: Array) -> tuple[Array, ...]:
+    choice = logits.argmax(-1).astype(jnp.int32)
+    if labels.ndim < logits.ndim:
+        return ((choice == labels).astype(logits.dtype),)
+    return (at_label(labels, choice)[..., 0],)
+
+
+def reliability(logits: Data, labels: Data, bins: int, mask: Data | None, weight: Data | None) -> Reliability:
+    weights = entry_weights(mask, weight)
+    confidence, correct = (
+        loss_entries(kernel, logits, labels, weights) for kernel in (_confidence, _correct)
+    )
+    return _binned(confidence, correct, weights, require_count("bins", bins))
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _binned(confidence: Array, correct: Array, weights: Array | None, bins: int) -> Reliability:
+    index = jnp.clip(jnp.ceil(jnp.nan_to_num(confidence) * bins) - 1, 0, bins - 1).astype(jnp.int32)
+    inside = index[..., None] == jax.lax.broadcasted_iota(jnp.int32, (1,) * index.ndim + (bins,), index.ndim)
+    # A sum per bin, since adding one row at a time into a float32 bin would stall at millions of rows.
+    count, confidence, correct = (
+        jnp.where(inside, weighted(x, weights)[..., None], 0).sum(tuple(range(index.ndim)))
+        for x in (jnp.ones_like(confidence), confidence, correct)
+    )
+    return Reliability(count, weighted_mean(confidence, count), weighted_mean(correct, count))
+
+
+def calibration_error(
+    logits: Data, labels: Data, bins: int = 15, *, mask: Data | None = None, weight: Data | None = None
+) -> Array:
+    """The expected calibration error: |accuracy − confidence| of the top class, averaged over equal-width bins.
+
+    Classes are on the last axis. For one logit z per example, pass `jnp.stack([0 * z, z], -1)`.
+
+    >>> round(float(calibration_error(jnp.log(jnp.array([[0.9, 0.1]] * 2)), [0, 1])), 4)
+    0.4
+    """
+    table = reliability(logits, labels, bins, mask, weight)
+    return weighted_mean(
+        (table.weight * jnp.abs(table.accuracy - table.confidence)).sum(), table.weight.sum()
+    )
+
+
+def gaussian_coverage(
+    prediction: tuple[Data, Data],
+    target: Data,
+    *,
+    level: Data = 0.95,
+    mask: Data | None = None,
+    weight: Data | None = None,
+) -> Array:
+    """The share of targets inside the central interval of probability `level`, for `(mean, log_scale)`.
+
+    >>> float(gaussian_coverage((jnp.zeros(4), 0.0), jnp.array([0.0, 1.0, 1.9, 2.0])))
+    0.75
+    """
+
+    def covered(prediction: tuple[Data, Data], target: Data) -> Array:
+        return _covered(*prediction, target, level=level)
+
+    return reduce_loss(covered, parts(prediction, "mean", "log_scale"), target, mask=mask, weight=weight)
+
+
+@elementwise(level=FRACTION)
+def _covered(mean: Array, log_scale: Array, target: Array, *, level: Array) -> tuple[Array, ...]:
+    half_width = -ndtri(jnp.asarray((1 - level) / 2, mean.dtype)) * jnp.exp(log_scale)
+    return (jnp.heaviside(half_width - jnp.abs(mean - target), 1),)
