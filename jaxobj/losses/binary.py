@@ -8,7 +8,7 @@ from jaxobj.inputs.domains import FRACTION, NON_NEGATIVE, Domain
 from jaxobj.losses.focus import focused
 from jaxobj.losses.kernel import elementwise
 from jaxobj.numerics.special import Logistic, logistic, times
-from jaxobj.numerics.sums import sums
+from jaxobj.numerics.sums import total
 
 
 def binary_cross_entropy(
@@ -60,7 +60,7 @@ def multilabel_cross_entropy(
 def sum_over_labels(values: Array) -> Array:
     if values.ndim == 0:
         raise ValueError("logits are a scalar, but need labels on their last axis. Use logits[..., None].")
-    return sums(values)[0]
+    return total(values, 1)
 
 
 def binary_focal(logits: Data, labels: Data, *, gamma: Data = 2.0, alpha: Data | None = None) -> Array:

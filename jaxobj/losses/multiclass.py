@@ -14,7 +14,8 @@ from jaxobj.inputs.arrays import Data, as_array, promoted
 from jaxobj.inputs.domains import FRACTION, NON_NEGATIVE
 from jaxobj.losses.focus import focused
 from jaxobj.losses.rows import as_distribution, at_label, is_label, labelled, rowwise
-from jaxobj.numerics.softmax import peak_of, row_sums, shift, softmax
+from jaxobj.numerics.softmax import peak_of, shift, softmax
+from jaxobj.numerics.sums import row_sum, row_sum_and_count
 from jaxobj.numerics.special import exp_gap, times
 
 
@@ -46,15 +47,9 @@ def _log_loss(logits: Array, labels: Array) -> _LogLoss:
         return _LogLoss(behind + log_total, slope, p, log_total, peak, rest * scale, slope * (own * scale))
 
     hot = labels > 0.75  # Without such a class the loss is at least 0.5, and nothing cancels.
-    y_hot, y_cold = jnp.where(hot, labels, 0), jnp.where(hot, 0, labels)
-    rest, own, y_own, y_rest, behind, missed = row_sums(
-        jnp.where(hot, 0, exp),
-        jnp.where(hot, exp, 0),
-        y_hot,
-        y_cold,
-        times(labels, -shifted),
-        (1 - labels) * exp,
-    )
+    rest, y_rest = (row_sum(jnp.where(hot, 0, x)) for x in (exp, labels))
+    own, y_own = (row_sum(jnp.where(hot, x, 0)) for x in (exp, labels))
+    behind, missed = row_sum(times(labels, -shifted)), row_sum((1 - labels) * exp)
     scale, log_total, mass = 1 / (rest + own), jnp.log1p(rest + (own - 1)), y_own + y_rest
     p, miss = exp * scale, missed * scale
     slope = jnp.where(hot, (y_rest * own - y_own * rest) * scale, mass * p - labels)
@@ -89,9 +84,7 @@ def _cross_entropy(
     value, slope = loss.value, loss.slope
     if not _is_off(label_smoothing):
         share, allowed = _per_row(label_smoothing), logits != -jnp.inf
-        behind, count = row_sums(
-            jnp.where(allowed, -shift(logits, loss.peak), 0), allowed.astype(logits.dtype)
-        )
+        behind, count = row_sum_and_count(jnp.where(allowed, -shift(logits, loss.peak), 0), allowed)
         value = times(1 - share, value) + times(share, behind / count + loss.log_total)
         slope = (1 - share) * slope + share * (loss.probabilities - jnp.where(allowed, 1 / count, 0))
     if not _is_off(z_loss):
@@ -132,7 +125,7 @@ def _brier(logits: Array, labels: Array) -> tuple[Array, ...]:
     p, doubt = soft.probabilities, soft.rest / soft.total
     sure = p > 0.75
     error = jnp.where(sure, (1 - y) - doubt, p - y)
-    value, own, rest = row_sums(error * error, jnp.where(sure, p * error, 0), jnp.where(sure, 0, p * error))
+    value, own, rest = map(row_sum, (error * error, jnp.where(sure, p * error, 0), jnp.where(sure, 0, p * error)))
     return value[..., 0], 2 * p * (jnp.where(sure, error * doubt, error - own) - rest)
 
 
@@ -150,11 +143,11 @@ def multiclass_hinge(scores: Data, labels: Data, *, margin: Data = 1.0) -> Array
 @labelled(margin=NON_NEGATIVE)
 def _multiclass_hinge(scores: Array, labels: Array, *, margin: Array) -> tuple[Array, ...]:
     y = as_distribution(scores, labels)
-    own = at_label(scores, labels) if labels.ndim < scores.ndim else row_sums(times(y, scores))[0]
+    own = at_label(scores, labels) if labels.ndim < scores.ndim else row_sum(times(y, scores))
     shortfall = scores - own + _per_row(margin)
     shortfall = jnp.where((shortfall <= 0) | ((y == 1) & jnp.isinf(scores)), 0, shortfall)
     rival = (1 - y) * jnp.sign(shortfall)
-    value, count = row_sums(times(1 - y, shortfall), rival)
+    value, count = row_sum(times(1 - y, shortfall)), row_sum(rival)
     return value[..., 0], rival - y * count
 
 
@@ -175,7 +168,7 @@ def _kl_divergence(logits: Array, target_logits: Array) -> tuple[Array, ...]:
     difference = jnp.where(close, (logits - target_logits) - (p.peak - q.peak), p.shifted - q.shifted)
     d = jnp.where(q.exp == 0, 0, difference) - (p.log_total - q.log_total)
     terms, slope = exp_gap(q.probabilities, p.probabilities, d)  # Σ q (e^d − 1 − d): no term is negative.
-    (value,) = row_sums(terms)
+    value = row_sum(terms)
     return value[..., 0], slope, -times(q.probabilities, d + value)
 
 
@@ -193,7 +186,7 @@ def joint_nll(log_joint: Data, labels: Data) -> Array:
 @labelled()
 def _joint_nll(log_joint: Array, labels: Array) -> tuple[Array, ...]:
     y = as_distribution(log_joint, labels)
-    return -row_sums(times(y, log_joint))[0][..., 0], -y
+    return -row_sum(times(y, log_joint))[..., 0], -y
 
 
 def log_posterior(log_likelihood: Data, log_prior: Data) -> Array:

@@ -11,8 +11,8 @@ from jax import Array
 from jaxobj.inputs.arrays import Data, is_concrete, is_floating, widened
 from jaxobj.inputs.domains import NON_NEGATIVE, PADDING_ADVICE, Domain
 from jaxobj.losses.kernel import Formula, Kernel
-from jaxobj.numerics.softmax import row_sums
-from jaxobj.numerics.sums import sums
+
+from jaxobj.numerics.sums import row_sum, total_and_count
 
 _ABOUT_ONE = Domain(lambda x: abs(x - 1) <= 0.01, "1")  # Wide enough for rows rounded to bfloat16.
 
@@ -69,7 +69,7 @@ class _Labelled(Kernel):
             labels = labels.astype(jnp.int32) if labels.dtype == bool else labels
             return [logits, labels.astype(jnp.int32)], _class_indices(logits.shape[-1]).contains(labels)
         labels = labels.astype(dtype)
-        mass, negatives = sums(labels, (labels < 0).astype(dtype))
+        mass, negatives = total_and_count(labels, labels < 0, 1)
         return [logits, labels], _ABOUT_ONE.contains(mass) & (negatives == 0)
 
 
@@ -106,7 +106,7 @@ def at_label(scores: Array, labels: Array) -> Array:
     if (
         jax.typeof(scores).sharding.spec[-1] is not None
     ):  # Explicit sharding has no gather along such an axis.
-        return row_sums(jnp.where(is_label(scores, labels), scores, 0))[0]
+        return row_sum(jnp.where(is_label(scores, labels), scores, 0))
     return jnp.take_along_axis(scores, labels[..., None], -1, mode="clip", wrap_negative_indices=False)
 
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxobj.numerics.sums import sums
+from jaxobj.numerics.sums import row_sum_and_count
 
 
 def peak_of(logits: Array) -> Array:
@@ -37,15 +37,19 @@ class Softmax(NamedTuple):
         return self.shifted - self.log_total
 
 
+@jax.custom_jvp
+def _sum_less_one(exp: Array) -> Array:
+    """Σ exp − 1, where the largest is 1. The ones are counted apart, so nothing small is lost."""
+    below, ones = row_sum_and_count(jnp.where(exp == 1, 0, exp), exp == 1)
+    return below + (ones - 1)
+
+
+_sum_less_one.defjvps(lambda tangent, *_: tangent.sum(-1, keepdims=True))
+
+
 def softmax(logits: Array) -> Softmax:
     peak = peak_of(logits)
     shifted = shift(logits, peak)
     exp = jnp.exp(shifted)
-    below, at_peak = row_sums(jnp.where(exp == 1, 0, exp), jnp.where(exp == 1, exp, 0))
-    rest = below + (at_peak - 1)
-    return Softmax(peak, shifted, exp, rest, below + at_peak, jnp.log1p(rest))
-
-
-def row_sums(*terms: Array) -> list[Array]:
-    """Each term summed over the last axis, which is kept, in one pass."""
-    return [x[..., None] for x in sums(*terms)]
+    rest = _sum_less_one(exp)
+    return Softmax(peak, shifted, exp, rest, 1 + rest, jnp.log1p(rest))

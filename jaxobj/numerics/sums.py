@@ -1,7 +1,8 @@
-"""Sums that take one pass over memory.
+"""Sums whose terms never exist as an array.
 
-XLA's CPU backend writes the operand of an ordinary sum to memory first. A reduction of several operands at
-once is instead fused with the code that produces them, so the terms never exist as an array.
+XLA's CPU backend writes the operand of an ordinary sum to memory first. A reduction of several operands is
+instead fused with the code that produces them, and is vectorised if just one operand is floating-point. So
+each sum is taken together with an integer count.
 """
 
 import functools
@@ -10,6 +11,7 @@ import operator
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxobj.numerics.devices import shard_count
 
@@ -18,43 +20,60 @@ _SHORTEST_BLOCK = 32
 _WORTH_FUSING = 1 << 15
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _fused(terms: tuple[jax.Array, ...], count: int) -> tuple[jax.Array, ...]:
-    zeros = tuple(np.zeros((), x.dtype) for x in terms)
-    axes = range(terms[0].ndim - count, terms[0].ndim)
-    return jax.lax.reduce(terms, zeros, lambda a, b: tuple(map(operator.add, a, b)), tuple(axes))
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _fused(x: Array, flags: Array | None, last: int) -> tuple[Array, Array]:
+    counted = (jnp.isnan(x) if flags is None else flags).astype(jnp.int32)
+    zeros, axes = (np.zeros((), x.dtype), np.int32(0)), tuple(range(x.ndim - last, x.ndim))
+    value, count = jax.lax.reduce((x, counted), zeros, lambda a, b: tuple(map(operator.add, a, b)), axes)
+    # XLA drops a count that nothing reads. Adding the number of NaNs changes no result.
+    return (value + count.astype(x.dtype) if flags is None else value), count.astype(x.dtype)
 
 
 @_fused.defjvp
-def _fused_jvp(count: int, primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
-    return _fused(primals[0], count), tuple(t.sum(tuple(range(-count, 0))) for t in tangents[0])
+def _fused_jvp(last: int, primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+    value, count = _fused(*primals, last)
+    return (value, count), (tangents[0].sum(tuple(range(-last, 0))), jnp.zeros_like(count))
 
 
-def sums(*terms: jax.Array, last: int = 1) -> tuple[jax.Array, ...]:
-    """Each of the terms, which have one shape, summed over its `last` axes."""
-    shape, kept = terms[0].shape, terms[0].ndim - last
-    axis, inner = len(shape), 1
+def _blocks(x: Array, kept: int) -> tuple[tuple[int, ...], int]:
+    """A shape for x, and how many of its last axes make a block. None do, if fusing would not pay."""
+    shape, axis, inner = x.shape, x.ndim, 1
+    if x.size < _WORTH_FUSING:
+        return shape, 0
     while axis > kept and inner * shape[axis - 1] <= _BLOCK:
         axis -= 1
         inner *= shape[axis]
-    count = len(shape) - axis
-    if axis > kept and 0 < inner < _SHORTEST_BLOCK:
-        part = shape[axis - 1] // shard_count(terms[0], shape[axis - 1])
-        block = next(n for n in range(_BLOCK // inner, 0, -1) if part % n == 0)
-        shape = (*shape[: axis - 1], shape[axis - 1] // block, block, *shape[axis:])
-        count, inner = count + 1, inner * block
-    if terms[0].size >= _WORTH_FUSING and (axis == kept or inner >= _SHORTEST_BLOCK) and count:
-        terms = tuple(x.reshape(shape) for x in terms)
-        terms = _fused(terms, count) if len(terms) > 1 else (_fused_alone(terms[0], count),)
-    return tuple(x.sum(tuple(range(kept, x.ndim))) for x in terms)
+    if axis == kept or inner >= _SHORTEST_BLOCK:
+        return shape, x.ndim - axis
+    part = shape[axis - 1] // shard_count(x, shape[axis - 1])
+    block = next(n for n in range(_BLOCK // inner, 0, -1) if part % n == 0)
+    if block * inner < _SHORTEST_BLOCK:
+        return shape, 0
+    return (*shape[: axis - 1], shape[axis - 1] // block, block, *shape[axis:]), x.ndim - axis + 1
 
 
-def _fused_alone(x: jax.Array, count: int) -> jax.Array:
-    """One fused sum. It counts NaNs as well, because XLA turns a lone operand back into an ordinary sum."""
-    total, nans = _fused((x, jnp.isnan(x).astype(x.dtype)), count)
-    return total + jax.lax.stop_gradient(nans)
+def total_and_count(x: Array, flags: Array | None, last: int) -> tuple[Array, Array]:
+    """The sum of x over its `last` axes, and the number of `flags` that are set there."""
+    kept = x.ndim - last
+    shape, fused = _blocks(x, kept)
+    if fused:
+        x, count = _fused(x.reshape(shape), None if flags is None else flags.reshape(shape), fused)
+    else:
+        count = x if flags is None else flags.astype(x.dtype)
+    axes = tuple(range(kept, x.ndim))
+    return x.sum(axes), count.sum(axes)
 
 
-def total(x: jax.Array) -> jax.Array:
-    """The sum of all entries."""
-    return sums(x, last=x.ndim)[0]
+def total(x: Array, last: int | None = None) -> Array:
+    """The sum over the `last` axes, or over all."""
+    return total_and_count(x, None, x.ndim if last is None else last)[0]
+
+
+def row_sum(x: Array) -> Array:
+    """The sum over the last axis, which is kept."""
+    return total(x, 1)[..., None]
+
+
+def row_sum_and_count(x: Array, flags: Array) -> tuple[Array, Array]:
+    value, count = total_and_count(x, flags, 1)
+    return value[..., None], count[..., None]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxobj.inputs.arrays import leading, promoted
-from jaxobj.numerics.sums import sums, total
+from jaxobj.numerics.sums import total, total_and_count
 from jaxobj.reduction.weights import is_live, lined_up, weight_total
 
 
@@ -46,7 +46,6 @@ def weighted(values: Array, weights: Array | None) -> Array:
 @jax.jit
 def totals(values: Array, weights: Array | None) -> Totals:
     values = weighted(values, weights)
-    if weights is not None and weights.shape == values.shape:
-        value, weight = sums(values, weights.astype(values.dtype), last=values.ndim)
-        return Totals(value, weight, values.shape)
+    if weights is not None and weights.dtype == bool and weights.shape == values.shape:
+        return Totals(*total_and_count(values, weights, values.ndim), values.shape)
     return Totals(total(values), weight_total(weights, values.shape, values), values.shape)

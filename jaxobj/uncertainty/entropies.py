@@ -7,7 +7,8 @@ from jaxobj.inputs.arrays import Data
 from jaxobj.losses.binary import sum_over_labels
 from jaxobj.losses.kernel import elementwise
 from jaxobj.losses.rows import rowwise
-from jaxobj.numerics.softmax import row_sums, softmax
+from jaxobj.numerics.softmax import softmax
+from jaxobj.numerics.sums import row_sum
 from jaxobj.numerics.special import HALF_LOG_2PI, logistic, times
 
 
@@ -24,7 +25,7 @@ def entropy(logits: Data) -> Array:
 def _entropy(logits: Array) -> tuple[Array, ...]:
     p = softmax(logits)
     behind = jnp.where(p.exp == 0, 0, -p.shifted)
-    mean_behind = row_sums(p.exp * behind)[0] / p.total
+    mean_behind = row_sum(p.exp * behind) / p.total
     return (p.log_total + mean_behind)[..., 0], p.probabilities * (behind - mean_behind)
 
 

@@ -135,7 +135,9 @@ class Descent(NamedTuple):
         change = jnp.where(hidden, (at_start + at_end) / 2, change)
         falls = _is_finite(trial) & (at_start < 0) & (change <= 1e-4 * at_start)
         could_go_on = (at_end < 0.9 * at_start) & (w == aim).all() & (search.trials < _TRIALS // 2)
-        accepted = falls & ~could_go_on
+        # A search that keeps failing is up against a kink. Stepping just over it teaches the memory the kink.
+        over = (search.trials >= 2) & _is_finite(trial) & (change <= 1e-3 * jnp.abs(point.value))
+        accepted = (falls & ~could_go_on) | (over & ~falls)
 
         y = problem.each(gradient_change, point.w, w, trial.gradient - point.gradient)
         memory = remember(state.memory, w - point.w, y, accepted)

@@ -10,8 +10,6 @@ from jax.scipy.linalg import solve_triangular
 from jaxobj.penalties.shrinkage import Shrinkage, norm, unit
 from jaxobj.training.solver.problem import Problem
 
-_PAIRS = 20
-
 
 class Memory(NamedTuple):
     steps: Array  # (pairs, parameters), oldest first
@@ -24,7 +22,8 @@ def fresh_memory(curvature: Array) -> Memory:
     typical = jnp.exp(
         jnp.log(jnp.where(known, curvature, 1)).sum() / jnp.maximum(known.sum(dtype=curvature.dtype), 1)
     )
-    empty = jnp.zeros((_PAIRS, curvature.size), curvature.dtype)
+    pairs = min(max(6400 // curvature.size, 20), 100, 10 * curvature.size)  # Small problems can afford more.
+    empty = jnp.zeros((pairs, curvature.size), curvature.dtype)
     return Memory(empty, empty, jnp.where(known, curvature, typical))
 
 
@@ -33,6 +32,7 @@ def remember(memory: Memory, step: Array, change: Array, accepted: Array) -> Mem
     b, y = memory.diagonal, jnp.where(step == 0, 0, change)
     bend, own = (step * y).sum(), b * step * step
     b = b * ((y * y / b).sum() / bend) * jnp.maximum(1 - own / own.sum(), 1e-3) + y * y / bend
+    b = jnp.minimum(b, 2 * memory.diagonal)  # A step over a kink shows a curvature that is not there.
     useful = accepted & (bend > 0) & (b > 0).all() & jnp.isfinite(b).all()
     new = Memory(jnp.vstack([memory.steps[1:], step]), jnp.vstack([memory.changes[1:], change]), b)
     return jax.tree.map(lambda new, old: jnp.where(useful, new, old), new, memory)
@@ -46,7 +46,7 @@ def _newton_step(memory: Memory, free: Array, gradient: Array) -> Array:
         bends = jnp.diagonal(products)
         # A pair that mostly moved weights which are now fixed says little about the others.
         usable = bends > 0.1 * (memory.steps * memory.changes).sum(1)
-        upper = jnp.where(usable[:, None] & usable[None], products, jnp.eye(_PAIRS, dtype=s.dtype))
+        upper = jnp.where(usable[:, None] & usable[None], products, jnp.eye(len(s), dtype=s.dtype))
         gradient = jnp.where(free, gradient, 0)
         alpha = solve_triangular(upper, jnp.where(usable, s @ gradient, 0))
         middle = (gradient - alpha @ y) / memory.diagonal

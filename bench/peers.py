@@ -1,0 +1,177 @@
+"""Each loss beside the fastest way to write it in JAX without jaxobj, and in PyTorch where it has one."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.scipy import stats
+
+import jaxobj as jo
+
+
+class Entry(NamedTuple):
+    ours: Callable
+    peer: Callable
+    data: Callable[[np.random.Generator, tuple[int, ...]], tuple[Any, Any]]
+    torch: Callable | None = None  # (torch, prediction, target) -> mean
+    has_classes: bool = False
+
+
+def _normal(rng, shape, scale=2.0):
+    return rng.standard_normal(shape, np.float32) * np.float32(scale)
+
+
+def _real(rng, shape):
+    return _normal(rng, shape), _normal(rng, shape)
+
+
+def _binary(rng, shape):
+    return _normal(rng, shape), (rng.random(shape) < 0.5).astype(np.float32)
+
+
+def _labels(rng, shape):
+    return _normal(rng, shape), rng.integers(shape[-1], size=shape[:-1], dtype=np.int32)
+
+
+def _soft(rng, shape):
+    return _normal(rng, shape), np.asarray(jax.nn.softmax(_normal(rng, shape)))
+
+
+def _two_part(rng, shape):
+    return (_normal(rng, shape), _normal(rng, shape, 0.3)), _normal(rng, shape)
+
+
+def _counts(rng, shape):
+    return _normal(rng, shape, 1), rng.poisson(3, shape).astype(np.float32)
+
+
+def _dispersed(rng, shape):
+    return (_normal(rng, shape, 1), _normal(rng, shape, 0.3)), _counts(rng, shape)[1]
+
+
+def _amounts(rng, shape):
+    return _dispersed(rng, shape)[0], np.exp(_normal(rng, shape, 1))
+
+
+def _mixture(rng, shape):
+    return (_normal(rng, shape), *_two_part(rng, shape)[0]), _normal(rng, shape[:-1])
+
+
+def _smoothed(z, y):
+    return optax.losses.softmax_cross_entropy(z, optax.losses.smooth_labels(jax.nn.one_hot(y, z.shape[-1]), 0.1))
+
+
+def _kl(z, t):
+    return optax.losses.kl_divergence_with_log_targets(jax.nn.log_softmax(z), jax.nn.log_softmax(t))
+
+
+def _focal(z, y):
+    loss = optax.losses.softmax_cross_entropy_with_integer_labels(z, y)
+    return loss * jnp.square(jnp.expm1(-loss))
+
+
+def _at(z, y):
+    return jnp.take_along_axis(z, y[..., None], -1)
+
+
+def _negative_binomial(p, y):
+    return -stats.nbinom.logpmf(y, jnp.exp(p[1]), jax.nn.sigmoid(p[1] - p[0]))
+
+
+def _tweedie(eta, y):
+    return 4 * (y * jnp.exp(-eta / 2) + jnp.exp(eta / 2) - 2 * jnp.sqrt(y))
+
+
+def _mixture_nll(p, y):
+    return -jax.nn.logsumexp(jax.nn.log_softmax(p[0]) + stats.norm.logpdf(y[..., None], p[1], jnp.exp(p[2])), -1)
+
+
+def _crps(p, y):
+    scale = jnp.exp(p[1])
+    u = (y - p[0]) / scale
+    return scale * (u * jax.lax.erf(u / math.sqrt(2)) + 2 * stats.norm.pdf(u) - 1 / math.sqrt(math.pi))
+
+
+def _torch_focal(t, z, y):
+    p = t.sigmoid(z)
+    log_loss = t.nn.functional.binary_cross_entropy_with_logits(z, y, reduction="none")
+    return (log_loss * (p + y - 2 * p * y).square()).mean()
+
+
+def _torch_kl(t, z, y):
+    return t.nn.functional.kl_div(z.log_softmax(-1), y.log_softmax(-1), reduction="batchmean", log_target=True)
+
+
+def _torch_log_cosh(t, z, y):
+    r = z - y
+    return (r + t.nn.functional.softplus(-2 * r)).mean() - math.log(2)
+
+
+def _torch(name, **options):
+    return lambda t, z, y: getattr(t.nn.functional, name)(z, y, **options)
+
+
+CORE = {
+    "squared_error": Entry(jo.squared_error, optax.losses.squared_error, _real, _torch("mse_loss")),
+    "huber": Entry(jo.huber, optax.losses.huber_loss, _real, _torch("huber_loss")),
+    "log_cosh": Entry(jo.log_cosh, optax.losses.log_cosh, _real, _torch_log_cosh),
+    "binary_cross_entropy": Entry(
+        jo.binary_cross_entropy, optax.losses.sigmoid_binary_cross_entropy, _binary, _torch("binary_cross_entropy_with_logits")
+    ),
+    "binary_focal": Entry(jo.binary_focal, optax.losses.sigmoid_focal_loss, _binary, _torch_focal),
+    "gaussian_nll": Entry(
+        jo.gaussian_nll,
+        lambda p, y: -stats.norm.logpdf(y, p[0], jnp.exp(p[1])),
+        _two_part,
+        lambda t, p, y: t.nn.functional.gaussian_nll_loss(p[0], y, (2 * p[1]).exp(), full=True),
+    ),
+    "cross_entropy": Entry(
+        jo.cross_entropy, optax.losses.softmax_cross_entropy_with_integer_labels, _labels, _torch("cross_entropy"), True
+    ),
+    "cross_entropy smoothed": Entry(
+        partial(jo.cross_entropy, label_smoothing=0.1), _smoothed, _labels, _torch("cross_entropy", label_smoothing=0.1), True
+    ),
+    "kl_divergence_from_logits": Entry(jo.kl_divergence_from_logits, _kl, _real, _torch_kl, True),
+}
+
+LIKELIHOODS = {
+    "laplace_nll": Entry(jo.laplace_nll, lambda p, y: -stats.laplace.logpdf(y, p[0], jnp.exp(p[1])), _two_part),
+    "student_t_nll": Entry(
+        partial(jo.student_t_nll, df=4.0), lambda p, y: -stats.t.logpdf(y, 4.0, p[0], jnp.exp(p[1])), _two_part
+    ),
+    "poisson_nll": Entry(jo.poisson_nll, lambda z, y: -stats.poisson.logpmf(y, jnp.exp(z)), _counts),
+    "gamma_nll": Entry(
+        jo.gamma_nll, lambda p, y: -stats.gamma.logpdf(y, jnp.exp(p[1]), scale=jnp.exp(p[0] - p[1])), _amounts
+    ),
+    "negative_binomial_nll": Entry(jo.negative_binomial_nll, _negative_binomial, _dispersed),
+    "tweedie_deviance": Entry(partial(jo.tweedie_deviance, power=1.5), _tweedie, _counts),
+    "gaussian_mixture_nll": Entry(jo.gaussian_mixture_nll, _mixture_nll, _mixture, None, True),
+    "gaussian_crps": Entry(jo.gaussian_crps, _crps, _two_part),
+    "brier": Entry(
+        jo.brier, lambda z, y: jnp.square(jax.nn.softmax(z) - jax.nn.one_hot(y, z.shape[-1])).sum(-1), _labels, None, True
+    ),
+}
+
+OTHERS = {
+    "absolute_error": Entry(jo.absolute_error, lambda z, y: jnp.abs(z - y), _real, _torch("l1_loss")),
+    "pinball": Entry(
+        partial(jo.pinball, quantile=0.9), lambda z, y: jnp.maximum(0.9 * (y - z), 0.1 * (z - y)), _real
+    ),
+    "hinge": Entry(jo.hinge, lambda z, y: optax.losses.hinge_loss(z, 2 * y - 1), _binary),
+    "multilabel_cross_entropy": Entry(
+        jo.multilabel_cross_entropy, lambda z, y: optax.losses.sigmoid_binary_cross_entropy(z, y).sum(-1), _binary, None, True
+    ),
+    "cross_entropy soft": Entry(jo.cross_entropy, optax.losses.softmax_cross_entropy, _soft, _torch("cross_entropy"), True),
+    "focal": Entry(jo.focal, _focal, _labels, None, True),
+    "multiclass_hinge": Entry(
+        jo.multiclass_hinge, lambda z, y: jax.nn.relu(z - _at(z, y) + 1).sum(-1) - 1, _labels, None, True
+    ),
+    "joint_nll": Entry(jo.joint_nll, lambda z, y: -_at(z, y)[..., 0], _labels, None, True),
+}
+
+ALL = CORE | LIKELIHOODS | OTHERS
