@@ -1,0 +1,165 @@
+"""What every loss promises, run over the whole table."""
+
+import inspect
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxobj as jo
+from tests.compare import assert_close, assert_lowers_for_accelerators
+from tests.table import TABLE, draw, each_loss, oracle_along, oracle_gradient
+
+
+def summed(case):
+    return jax.value_and_grad(lambda p, y: case.loss(p, y).sum())
+
+
+def test_every_exported_loss_is_in_the_table():
+    exported = {f for f in map(jo.__dict__.get, jo.__all__) if inspect.getmodule(f).__name__.startswith("jaxobj.losses")}
+    assert exported - {jo.log_posterior} == {case.function for case in TABLE.values()}
+
+
+@each_loss
+def test_value_and_gradient_eagerly_and_through_jit_and_vmap(case):
+    p, y = draw(case, 6)
+    values, gradient = oracle_along(case, p, y), oracle_gradient(case, p, y)
+    assert_close(case.loss(p, y), values)
+    assert_close(jax.jit(jax.vmap(jax.value_and_grad(case.loss)))(p, y), (values, gradient))
+    assert_close(jax.grad(lambda p: case.loss(p, y).sum())(p), gradient)
+
+
+@each_loss
+def test_float64_forward_mode_second_order_and_gradient_in_the_target(case, x64):
+    p, y = jax.tree.map(lambda x: x.astype(float) if x.dtype.kind == "f" else x, draw(case, 6))
+    v = jax.tree.map(lambda x: x.astype(float), draw(case, 6, seed=1)[0])
+    along = (v, np.zeros(y.shape))
+
+    def inner(a, b):
+        return sum(map(jnp.vdot, jax.tree.leaves(a), jax.tree.leaves(b)))
+
+    @jax.jit
+    def derivatives(p, y):
+        gradient = jax.grad(lambda p: case.loss(p, y).sum())
+
+        def forward(p):
+            return jax.jvp(lambda p: case.loss(p, y), (p,), (v,))
+
+        (value, first), (_, second) = jax.jvp(forward, (p,), (v,))
+        twice = inner(jax.grad(lambda p: inner(gradient(p), v))(p), v)
+        in_target = jax.grad(lambda y: case.loss(p, y).sum())(y) if y.dtype.kind == "f" else None
+        return value, first, second, twice, in_target
+
+    value, first, second, twice, in_target = derivatives(p, y)
+    assert value.dtype == np.float64
+    for order, found in enumerate([value, first, second]):
+        assert_close(found, oracle_along(case, p, y, along, order), 1e-10, 1e-20)
+    assert_close(twice, second.sum(), 1e-10, 1e-20)
+    if in_target is not None:
+        assert_close(in_target, oracle_gradient(case, p, y, in_target=True), 1e-10)
+
+
+@each_loss
+def test_hard_inputs_keep_their_relative_precision(case):
+    like = jax.tree.flatten(draw(case, 1))
+    p, y = like[1].unflatten([np.array(x, a.dtype) for x, a in zip(zip(*case.edges, strict=True), like[0], strict=True)])
+    value, gradient = jax.jit(jax.vmap(jax.value_and_grad(case.loss)))(p, y)
+    np.testing.assert_allclose(value, oracle_along(case, p, y), rtol=case.rtol, atol=1e-37)
+    expected = oracle_gradient(case, p, y)
+    # A large count's gradient, μ − y, is as uncertain as the last digit of the count.
+    floor = 1e-37 + (6e-8 * y if case.function is jo.poisson_nll else 0)
+    floor += 1e-7 * (case.function in (jo.negative_binomial_nll, jo.gaussian_mixture_nll))
+    for found, wanted in zip(jax.tree.leaves(gradient), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_array_less(np.abs(found - wanted), case.rtol * np.abs(wanted) + floor)
+
+
+@each_loss
+def test_large_inputs_take_the_fused_path_to_the_same_numbers(case):
+    p, y = draw(case, 6)
+    many = jax.tree.map(lambda x: np.repeat(x, 6000, 0), (p, y))
+    value, gradient = jax.jit(jax.value_and_grad(lambda p, y: jo.reduce_loss(case.loss, p, y)))(*many)
+    assert_close(value, oracle_along(case, p, y).mean(), atol=1e-6)
+    assert_close(jax.tree.map(lambda g: np.asarray(g)[::6000] * 36000, gradient), oracle_gradient(case, p, y))
+
+
+@each_loss
+def test_masked_nan_reaches_no_derivative_under_strict_promotion(case):
+    p, y = draw(case, 6)
+    mask, weight = np.array([0, 1, 1, 0, 1, 1], bool), np.float32([np.nan, 2, 0, 1, 0.5, 1])
+    live = np.array([1, 4, 5])
+    clean = jax.tree.map(lambda x: x[live], (p, y))
+    values, gradient = oracle_along(case, *clean), oracle_gradient(case, *clean)
+    for x in jax.tree.leaves((p, y)):
+        x[[0, 2, 3]] = np.nan if x.dtype.kind == "f" else -100
+
+    @jax.jit
+    def derivatives(p, y, mask, weight):
+        both = jax.value_and_grad(lambda p: jo.reduce_loss(case.loss, p, y, mask=mask, weight=weight))
+        return jax.jvp(both, (p,), (p,))
+
+    with jax.numpy_dtype_promotion("strict"):
+        (value, found), second = derivatives(p, y, mask, weight)
+        empty = derivatives(p, y, ~mask & mask, weight)
+    share = weight[live] / 3.5
+    assert_close(value, values @ share, atol=1e-6)
+    assert_close(jax.tree.map(lambda g: np.asarray(g)[live], found), jax.tree.map(lambda g: (g.T * share).T, gradient))
+    assert all((np.asarray(g)[[0, 2, 3]] == 0).all() for g in jax.tree.leaves((found, second[1])))
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(second))
+    assert all((np.asarray(x) == 0).all() for x in jax.tree.leaves(empty))
+
+
+@each_loss
+def test_half_precision_is_computed_in_float32(case):
+    p, y = draw(case, 6)
+    halves = [jax.tree.map(lambda x, d=dtype: x.astype(d), p) for dtype in (jnp.bfloat16, np.float16)]
+    for half, (value, gradient) in zip(halves, jax.jit(lambda hs: [summed(case)(h, y) for h in hs])(halves), strict=True):
+        assert value.dtype == np.float32
+        assert {g.dtype for g in jax.tree.leaves(gradient)} == {jax.tree.leaves(half)[0].dtype}
+        assert_close(value, oracle_along(case, half, y).sum(), atol=1e-5)
+        assert_close(gradient, oracle_gradient(case, half, y), 5e-3)
+
+
+@each_loss
+def test_one_trace_serves_new_values_and_bad_ones_give_nan(case):
+    traces = []
+
+    @jax.jit
+    def both(p, y):
+        traces.append(1)
+        return summed(case)(p, y)
+
+    with jax.debug_nans():
+        assert np.isfinite(both(*draw(case, 6))[0])
+    p, y = draw(case, 6, seed=1)
+    jax.tree.leaves(p)[0][2] = np.nan
+    value, gradient = both(p, y)
+    assert np.isnan(value) and np.isnan(jax.tree.leaves(gradient)[0][2]).any() or case.function is jo.joint_nll
+    assert np.isnan(value)
+    if case.bad_target is not None:
+        p, y = draw(case, 6)
+        y[2] = case.bad_target
+        value, gradient = both(p, y)
+        assert np.isnan(value) and all(np.isnan(g[2]).all() for g in map(np.asarray, jax.tree.leaves(gradient)))
+        with pytest.raises(ValueError, match="mask="):
+            case.loss(p, y)
+        with pytest.raises(ValueError, match="mask="):
+            jax.jit(lambda p: jo.reduce_loss(case.loss, p, y, mask=np.arange(6) > 0))(p)
+    assert len(traces) == 1
+
+
+@each_loss
+def test_wrong_shapes_and_containers_raise(case):
+    p, y = draw(case, 6)
+    with pytest.raises(ValueError, match=r"\(6, .*1\)"):
+        case.loss(p, y[..., None])
+    with pytest.raises(TypeError, match="tuple"):
+        case.loss(np.stack(p) if isinstance(p, tuple) else (p, p), y)
+
+
+@each_loss
+def test_lowers_for_accelerators_without_a_host_callback(case):
+    def value(p, y, mask):
+        return jo.reduce_loss(case.loss, p, y, mask=mask)
+
+    assert_lowers_for_accelerators(jax.value_and_grad(value), *draw(case, 40000), np.ones(40000, bool))
