@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +14,24 @@ from jax.custom_derivatives import SymbolicZero
 from jaxobj.inputs.arrays import Data, as_array, working_dtype
 from jaxobj.inputs.domains import PADDING_ADVICE, Domain, nan_unless
 
-Formula = Callable[..., tuple[Array, ...]]
+Formula = Callable[..., tuple]
 """Returns the value, then its derivative in the first argument, the second, and so on, as far as it likes."""
+
+
+class Over(NamedTuple):
+    """A row's slope as numerator / denominator, with one denominator for the row.
+
+    In reverse mode the division then joins the row's other factors, and the pass over classes is one product.
+    """
+
+    numerator: Array
+    denominator: Array
+
+
+def _along(slope: Array | Over, tangent: Array, ndim: int) -> Array:
+    if isinstance(slope, Over):
+        return _along(slope.numerator, tangent, ndim) / slope.denominator[..., 0]
+    return (slope * tangent).sum(tuple(range(ndim, slope.ndim)))
 
 
 def with_slopes(formula: Formula) -> Callable[..., Array]:
@@ -29,15 +45,14 @@ def with_slopes(formula: Formula) -> Callable[..., Array]:
     def value(*args: Any) -> Array:
         return formula(*args)[0]
 
+    def by_autodiff(args: tuple, i: int, tangent: Array) -> Array:
+        return jax.jvp(lambda x: formula(*args[:i], x, *args[i + 1 :])[0], (args[i],), (tangent,))[1]
+
     def rule(args: tuple, tangents: tuple) -> tuple[Array, Array]:
         result, slopes = value(*args), formula(*args)[1:]
         moving = [i for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)]
         changes = [
-            (slopes[i] * tangents[i]).sum(tuple(range(result.ndim, slopes[i].ndim)))
-            if i < len(slopes)
-            else jax.jvp(lambda x, i=i: formula(*args[:i], x, *args[i + 1 :])[0], (args[i],), (tangents[i],))[
-                1
-            ]
+            _along(slopes[i], tangents[i], result.ndim) if i < len(slopes) else by_autodiff(args, i, tangents[i])
             for i in moving
         ]
         return result, functools.reduce(jnp.add, changes)
@@ -86,7 +101,7 @@ class Kernel:
     def _compute(self, data: list[Data], options: dict[str, Data], fixed: tuple) -> Array:
         dtype = working_dtype(*data)
         data, valid = self.prepare(data, dtype)
-        options = {name: jnp.broadcast_to(jnp.asarray(x, dtype), valid.shape) for name, x in options.items()}
+        options = {name: jnp.array(x, dtype, ndmin=valid.ndim) for name, x in options.items()}
         for name, x in (*zip(self.names, data, strict=True), *options.items()):
             if name in self.domains:
                 valid &= self.domains[name].contains(x)

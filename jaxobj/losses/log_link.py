@@ -17,8 +17,7 @@ from jaxobj.losses.kernel import elementwise, parts
 from jaxobj.numerics.special import (
     HALF_LOG_2PI,
     exp_gap,
-    exp_remainder,
-    log1p_unit,
+    exp_remainder, log1p_near, log1p_unit,
     log_ratio,
     logistic,
     stirling_error,
@@ -87,8 +86,7 @@ def _deviance_from_excess(x: Array, excess: Array, log_ratio: Array) -> Array:
     """excess − x log(1 + excess/x), given a value of that logarithm which is good away from 0."""
     near = jnp.abs(excess) < x / 2
     u = jnp.where(near, excess, 0) / jnp.where(near, x, 1)
-    log = log1p_unit(jnp.where(u < 0, -u / (1 + u), u))
-    return exp_gap(x, x + excess, jnp.where(near, jnp.where(u < 0, -log, log), log_ratio))[0]
+    return exp_gap(x, x + excess, jnp.where(near, log1p_near(u), log_ratio))[0]
 
 
 @elementwise(counts=NON_NEGATIVE)

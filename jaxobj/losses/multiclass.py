@@ -3,7 +3,7 @@
 Labels are class indices, with one axis fewer than the prediction, or a distribution with its shape.
 """
 
-from typing import NamedTuple
+
 
 import jax
 import jax.numpy as jnp
@@ -13,47 +13,21 @@ from jax import Array
 from jaxobj.inputs.arrays import Data, as_array, promoted
 from jaxobj.inputs.domains import FRACTION, NON_NEGATIVE
 from jaxobj.losses.focus import focused
-from jaxobj.losses.rows import as_distribution, at_label, is_label, labelled, rowwise
-from jaxobj.numerics.softmax import peak_of, shift, softmax
+from jaxobj.losses.kernel import Over
+from jaxobj.losses.rows import as_distribution, at_label, is_label, labelled, rowwise, with_label
+from jaxobj.numerics.softmax import Softmax, peak_of, shift, softmax
 from jaxobj.numerics.sums import row_sum, row_sum_and_count
 from jaxobj.numerics.special import exp_gap, times
 
 
-class _LogLoss(NamedTuple):
-    """Cross-entropy and what its variants build on. Values per row keep a last axis of length 1."""
-
-    value: Array
-    slope: Array
-    probabilities: Array
-    log_total: Array  # log Σ exp(logits − peak)
-    peak: Array
-    miss: Array  # Σ (1 − y) p
-    miss_slope: Array
-
-
-def _log_loss(logits: Array, labels: Array) -> _LogLoss:
-    # The labelled class is kept out of the sum of exponentials. What remains is 1 − p to full precision.
-    peak = peak_of(logits)
-    shifted = shift(logits, peak)
-    exp = jnp.exp(shifted)
+def _log_loss(logits: Array, labels: Array, p: Softmax) -> tuple[Array, Array]:
+    """Cross-entropy, with a last axis of length 1, and its slope times `p.total`."""
     if labels.ndim < logits.ndim:
-        hot = is_label(logits, labels)
-        others = jnp.where(hot, 0, exp)
-        rest = others.sum(-1, keepdims=True)
-        behind = -shift(at_label(logits, labels), peak)
-        own = jnp.exp(-behind)
-        scale, log_total = 1 / (rest + own), jnp.log1p(rest + (own - 1))
-        slope, p = jnp.where(hot, -rest, others) * scale, jnp.where(hot, own, others) * scale
-        return _LogLoss(behind + log_total, slope, p, log_total, peak, rest * scale, slope * (own * scale))
-
-    hot = labels > 0.75  # Without such a class the loss is at least 0.5, and nothing cancels.
-    rest, y_rest = (row_sum(jnp.where(hot, 0, x)) for x in (exp, labels))
-    own, y_own = (row_sum(jnp.where(hot, x, 0)) for x in (exp, labels))
-    behind, missed = row_sum(times(labels, -shifted)), row_sum((1 - labels) * exp)
-    scale, log_total, mass = 1 / (rest + own), jnp.log1p(rest + (own - 1)), y_own + y_rest
-    p, miss = exp * scale, missed * scale
-    slope = jnp.where(hot, (y_rest * own - y_own * rest) * scale, mass * p - labels)
-    return _LogLoss(behind + mass * log_total, slope, p, log_total, peak, miss, p * (1 - labels - miss))
+        own = shift(at_label(logits, labels), p.peak)
+        return p.log_total - own, with_label(p.exp, labels, -p.others(jnp.exp(own)))
+    mass = row_sum_and_count(labels, labels < 0)[0]  # As in the check of the labels, so it is found once.
+    value = row_sum(times(labels, -p.shifted)) + mass * p.log_total
+    return value, (mass * p.exp - labels) - labels * p.rest
 
 
 def _per_row(option: Array | float) -> Array | float:
@@ -79,19 +53,26 @@ def cross_entropy(logits: Data, labels: Data, *, label_smoothing: Data = 0.0, z_
 @labelled(label_smoothing=FRACTION, z_loss=NON_NEGATIVE)
 def _cross_entropy(
     logits: Array, labels: Array, *, label_smoothing: Array, z_loss: Array
-) -> tuple[Array, ...]:
-    loss = _log_loss(logits, labels)
-    value, slope = loss.value, loss.slope
+) -> tuple:
+    is_plain = _is_off(label_smoothing) and _is_off(z_loss)
+    p = softmax(logits, lean=is_plain and labels.ndim < logits.ndim)
+    value, slope = _log_loss(logits, labels, p)
+    if is_plain:
+        return value[..., 0], Over(slope, p.total)
+    # Each option adds a multiple of p to the slope, and smoothing takes a constant off it.
+    share, per_probability, uniform = _per_row(label_smoothing), 0.0, 0.0
     if not _is_off(label_smoothing):
-        share, allowed = _per_row(label_smoothing), logits != -jnp.inf
-        behind, count = row_sum_and_count(jnp.where(allowed, -shift(logits, loss.peak), 0), allowed)
-        value = times(1 - share, value) + times(share, behind / count + loss.log_total)
-        slope = (1 - share) * slope + share * (loss.probabilities - jnp.where(allowed, 1 / count, 0))
+        allowed = logits != -jnp.inf
+        behind, count = row_sum_and_count(jnp.where(allowed, -p.shifted, 0), allowed)
+        value = times(1 - share, value) + times(share, behind / count + p.log_total)
+        per_probability, uniform = share, jnp.where(allowed, share * p.total / count, 0)
     if not _is_off(z_loss):
-        log_partition = loss.peak + loss.log_total
+        log_partition = p.peak + p.log_total
         pull = times(_per_row(z_loss), log_partition)
-        value, slope = value + times(pull, log_partition), slope + 2 * pull * loss.probabilities
-    return value[..., 0], slope
+        value, per_probability = value + times(pull, log_partition), per_probability + 2 * pull
+    if labels.ndim < logits.ndim:  # Writing into p.exp would copy it, now that it is read again.
+        slope = jnp.where(is_label(logits, labels), -p.others(p.exp), p.exp)
+    return value[..., 0], Over((1 - share) * slope + per_probability * p.exp - uniform, p.total)
 
 
 def focal(logits: Data, labels: Data, *, gamma: Data = 2.0) -> Array:
@@ -104,10 +85,17 @@ def focal(logits: Data, labels: Data, *, gamma: Data = 2.0) -> Array:
 
 
 @labelled(gamma=NON_NEGATIVE)
-def _focal(logits: Array, labels: Array, *, gamma: Array) -> tuple[Array, ...]:
-    loss = _log_loss(logits, labels)
-    value, per_log_loss, per_miss = focused(loss.value, loss.miss, _per_row(gamma))
-    return value[..., 0], per_log_loss * loss.slope + times(loss.miss_slope, per_miss)
+def _focal(logits: Array, labels: Array, *, gamma: Array) -> tuple:
+    p = softmax(logits, lean=labels.ndim < logits.ndim)
+    log_loss, slope = _log_loss(logits, labels, p)
+    if labels.ndim < logits.ndim:
+        own = jnp.exp(shift(at_label(logits, labels), p.peak))
+        miss = p.others(own) / p.total
+        value, per_log_loss, per_miss = focused(log_loss, miss, _per_row(gamma))
+        return value[..., 0], slope * ((per_log_loss + times(own / p.total, per_miss)) / p.total)
+    miss = row_sum((1 - labels) * p.exp) / p.total
+    value, per_log_loss, per_miss = focused(log_loss, miss, _per_row(gamma))
+    return value[..., 0], Over(per_log_loss * slope + times(p.exp * (1 - labels - miss), per_miss), p.total)
 
 
 def brier(logits: Data, labels: Data) -> Array:
@@ -120,13 +108,15 @@ def brier(logits: Data, labels: Data) -> Array:
 
 
 @labelled()
-def _brier(logits: Array, labels: Array) -> tuple[Array, ...]:
-    soft, y = softmax(logits), as_distribution(logits, labels)
-    p, doubt = soft.probabilities, soft.rest / soft.total
-    sure = p > 0.75
-    error = jnp.where(sure, (1 - y) - doubt, p - y)
-    value, own, rest = map(row_sum, (error * error, jnp.where(sure, p * error, 0), jnp.where(sure, 0, p * error)))
-    return value[..., 0], 2 * p * (jnp.where(sure, error * doubt, error - own) - rest)
+def _brier(logits: Array, labels: Array) -> tuple:
+    p, y = softmax(logits), as_distribution(logits, labels)
+    error = (p.exp - y) - y * p.rest  # p − y, times the total
+    # The slope is 2p(error − Σ p·error). A lone peak is kept out of that sum, where it would cancel.
+    at_peak = p.exp == jnp.where(p.rest < 1, 1, -1)
+    rest = row_sum(jnp.where(at_peak, 0, p.exp * error))
+    own = row_sum(jnp.where(at_peak, p.exp * error, 0))
+    centred = error * jnp.where(at_peak, p.others(p.exp), p.total) - jnp.where(at_peak, rest, rest + own)
+    return (row_sum(error * error) / p.total**2)[..., 0], Over(p.exp * centred, p.total**3 / 2)
 
 
 def multiclass_hinge(scores: Data, labels: Data, *, margin: Data = 1.0) -> Array:
@@ -141,7 +131,7 @@ def multiclass_hinge(scores: Data, labels: Data, *, margin: Data = 1.0) -> Array
 
 
 @labelled(margin=NON_NEGATIVE)
-def _multiclass_hinge(scores: Array, labels: Array, *, margin: Array) -> tuple[Array, ...]:
+def _multiclass_hinge(scores: Array, labels: Array, *, margin: Array) -> tuple:
     y = as_distribution(scores, labels)
     own = at_label(scores, labels) if labels.ndim < scores.ndim else row_sum(times(y, scores))
     shortfall = scores - own + _per_row(margin)
@@ -161,7 +151,7 @@ def kl_divergence_from_logits(logits: Data, target_logits: Data) -> Array:
 
 
 @rowwise
-def _kl_divergence(logits: Array, target_logits: Array) -> tuple[Array, ...]:
+def _kl_divergence(logits: Array, target_logits: Array) -> tuple:
     p, q = softmax(logits), softmax(target_logits)
     # d = log p − log q. Close logits subtract exactly, so they are not shifted first.
     close = jnp.abs(p.peak - q.peak) < 1
@@ -184,9 +174,10 @@ def joint_nll(log_joint: Data, labels: Data) -> Array:
 
 
 @labelled()
-def _joint_nll(log_joint: Array, labels: Array) -> tuple[Array, ...]:
-    y = as_distribution(log_joint, labels)
-    return -row_sum(times(y, log_joint))[..., 0], -y
+def _joint_nll(log_joint: Array, labels: Array) -> tuple:
+    if labels.ndim < log_joint.ndim:
+        return (-at_label(log_joint, labels)[..., 0],)
+    return -row_sum(times(labels, log_joint))[..., 0], -labels
 
 
 def log_posterior(log_likelihood: Data, log_prior: Data) -> Array:

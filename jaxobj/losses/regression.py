@@ -6,7 +6,7 @@ from jax import Array
 from jaxobj.inputs.arrays import Data
 from jaxobj.inputs.domains import FRACTION, Domain
 from jaxobj.losses.kernel import elementwise
-from jaxobj.numerics.special import log1p_unit, times
+from jaxobj.numerics.special import log1p_near, times
 
 
 def squared_error(prediction: Data, target: Data) -> Array:
@@ -72,10 +72,9 @@ def log_cosh(prediction: Data, target: Data) -> Array:
 def _log_cosh(prediction: Array, target: Array) -> tuple[Array, ...]:
     r = prediction - target
     t = jnp.tanh(r)
-    # cosh² r = 1 + t²/(1 − t²), which keeps small values, and cosh r = e^|r| / (1 + |t|).
-    near = t * t < 0.5
-    log = log1p_unit(jnp.where(near, t * t, jnp.abs(t)) / jnp.where(near, 1 - t * t, 1))
-    return jnp.where(near, log / 2, jnp.abs(r) - log), t, -t
+    near = t * t < 0.5  # cosh² r = 1/(1 − t²) keeps small values, and cosh r = e^|r|/(1 + |t|) large ones.
+    log = log1p_near(jnp.where(near, -t * t, jnp.abs(t)))
+    return jnp.where(near, -log / 2, jnp.abs(r) - log), t, -t
 
 
 def pinball(prediction: Data, target: Data, *, quantile: Data = 0.5) -> Array:
@@ -93,4 +92,4 @@ def pinball(prediction: Data, target: Data, *, quantile: Data = 0.5) -> Array:
 def _pinball(prediction: Array, target: Array, *, quantile: Array) -> tuple[Array, ...]:
     r = prediction - target
     slope = jnp.sign(r) * jnp.where(r > 0, 1 - quantile, quantile)
-    return times(slope, r), slope, -slope
+    return jnp.maximum(times(quantile, -r), times(1 - quantile, r)), slope, -slope

@@ -101,13 +101,30 @@ def is_label(scores: Array, labels: Array) -> Array:
     return jax.lax.broadcasted_iota(jnp.int32, scores.shape, scores.ndim - 1) == labels[..., None]
 
 
+def _classes_are_sharded(scores: Array) -> bool:
+    """Whether explicit sharding spreads the class axis, which then allows no gather or scatter."""
+    return jax.typeof(scores).sharding.spec[-1] is not None
+
+
 def at_label(scores: Array, labels: Array) -> Array:
     """Each row's score at its class index, keeping the last axis."""
-    if (
-        jax.typeof(scores).sharding.spec[-1] is not None
-    ):  # Explicit sharding has no gather along such an axis.
+    if _classes_are_sharded(scores):
         return row_sum(jnp.where(is_label(scores, labels), scores, 0))
     return jnp.take_along_axis(scores, labels[..., None], -1, mode="clip", wrap_negative_indices=False)
+
+
+def with_label(scores: Array, labels: Array, value: Array) -> Array:
+    """The scores with `value` at each row's class index."""
+    # On a CPU, writing one entry of a long row in place beats comparing every index with the label.
+    if scores.shape[-1] < 128 or jax.default_backend() != "cpu" or _classes_are_sharded(scores):
+        return jnp.where(is_label(scores, labels), value, scores)
+
+    def put(row: Array, label: Array, value: Array) -> Array:
+        return row.at[label].set(value[0], wrap_negative_indices=False)
+
+    for _ in range(labels.ndim):
+        put = jax.vmap(put)
+    return put(scores, labels, value)
 
 
 def as_distribution(scores: Array, labels: Array) -> Array:

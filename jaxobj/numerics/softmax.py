@@ -36,6 +36,10 @@ class Softmax(NamedTuple):
     def log_probabilities(self) -> Array:
         return self.shifted - self.log_total
 
+    def others(self, exp: Array) -> Array:
+        """total − exp, which is exact at the peak."""
+        return self.rest + (1 - exp)
+
 
 @jax.custom_jvp
 def _sum_less_one(exp: Array) -> Array:
@@ -47,9 +51,10 @@ def _sum_less_one(exp: Array) -> Array:
 _sum_less_one.defjvps(lambda tangent, *_: tangent.sum(-1, keepdims=True))
 
 
-def softmax(logits: Array) -> Softmax:
+def softmax(logits: Array, *, lean: bool = False) -> Softmax:
+    """`lean` saves a comparison per class and leaves NaN at a logit of +inf, for callers that overwrite it."""
     peak = peak_of(logits)
-    shifted = shift(logits, peak)
+    shifted = logits - peak if lean else shift(logits, peak)
     exp = jnp.exp(shifted)
-    rest = _sum_less_one(exp)
+    rest = jnp.where(peak == jnp.inf, 0, _sum_less_one(exp)) if lean else _sum_less_one(exp)
     return Softmax(peak, shifted, exp, rest, 1 + rest, jnp.log1p(rest))

@@ -29,9 +29,9 @@ def _horner(coefficients: Sequence[float], x: Array) -> Array:
 
 
 @functools.cache
-def _interpolant(f: Callable[[float], float], degree: int) -> list[float]:
-    """Coefficients of the Chebyshev interpolant of f(x)/x on [0, 1], lowest power first."""
-    series = np.polynomial.Chebyshev.interpolate(np.vectorize(lambda x: f(x) / x), degree, domain=[0, 1])
+def _interpolant(f: Callable[[float], float], degree: int, low: float = 0) -> list[float]:
+    """Coefficients of the Chebyshev interpolant of f(x)/x on [low, 1], lowest power first."""
+    series = np.polynomial.Chebyshev.interpolate(np.vectorize(lambda x: f(x) / x), degree, domain=[low, 1])
     return series.convert(kind=np.polynomial.Polynomial).coef.tolist()
 
 
@@ -42,6 +42,32 @@ def log1p_unit(x: Array) -> Array:
 
 
 log1p_unit.defjvps(lambda tangent, _, x: tangent / (1 + x))
+
+
+@jax.custom_jvp
+def log1p_near(x: Array) -> Array:
+    """log(1 + x) for x in [−½, 1]."""
+    return x * _horner(_interpolant(math.log1p, 13, -0.5), x) if x.dtype == jnp.float32 else jnp.log1p(x)
+
+
+log1p_near.defjvps(lambda tangent, _, x: tangent / (1 + x))
+
+
+@jax.custom_jvp
+def _inverse_1p(x: Array) -> Array:
+    """1/(1 + x) for x in [0, 1]. XLA would store a quotient that value and slope share, but not a polynomial."""
+    if x.dtype != jnp.float32:
+        return 1 / (1 + x)
+    guess = _horner(_interpolant(_share, 3), x)
+    error = (1 - guess) - x * guess
+    return guess + guess * (error + error * error)
+
+
+_inverse_1p.defjvps(lambda tangent, result, _: -tangent * result * result)
+
+
+def _share(x: float) -> float:
+    return x / (1 + x)
 
 
 class Logistic(NamedTuple):
@@ -70,7 +96,8 @@ class Logistic(NamedTuple):
 def logistic(z: Array) -> Logistic:
     size = jnp.where(z > 0, z, -z)
     e = jnp.exp(-size)
-    return Logistic(z > 0, size, log1p_unit(e), 1 / (1 + e), e / (1 + e))
+    larger = _inverse_1p(e)
+    return Logistic(z > 0, size, log1p_unit(e), larger, e * larger)
 
 
 def exp_remainder(d: Array) -> Array:

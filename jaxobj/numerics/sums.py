@@ -76,4 +76,5 @@ def row_sum(x: Array) -> Array:
 
 def row_sum_and_count(x: Array, flags: Array) -> tuple[Array, Array]:
     value, count = total_and_count(x, flags, 1)
-    return value[..., None], count[..., None]
+    # Each result reads the other, so that XLA merges the value's copy of this pass with the slope's.
+    return (value + 0 * count)[..., None], jnp.where(jnp.isnan(value), value, count)[..., None]

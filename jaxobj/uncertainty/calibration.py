@@ -26,6 +26,10 @@ class Reliability(NamedTuple):
     confidence: Array
     accuracy: Array
 
+    @property
+    def error(self) -> Array:
+        return weighted_mean((self.weight * jnp.abs(self.accuracy - self.confidence)).sum(), self.weight.sum())
+
 
 @labelled()
 def _confidence(logits: Array, labels: Array) -> tuple[Array, ...]:
@@ -70,10 +74,7 @@ def calibration_error(
     >>> round(float(calibration_error(jnp.log(jnp.array([[0.9, 0.1]] * 2)), [0, 1])), 4)
     0.4
     """
-    table = reliability(logits, labels, bins, mask, weight)
-    return weighted_mean(
-        (table.weight * jnp.abs(table.accuracy - table.confidence)).sum(), table.weight.sum()
-    )
+    return reliability(logits, labels, bins, mask, weight).error
 
 
 def gaussian_coverage(

@@ -69,6 +69,21 @@ def test_known_values_in_both_modes(fn, x, value, gradient):
         np.testing.assert_allclose(a, b, rtol=5e-5, atol=1e-30)
 
 
+@pytest.mark.parametrize("loss", [jo.cross_entropy, jo.focal])
+def test_long_rows(loss):
+    logits, labels = np.random.default_rng(0).normal(size=(2, 3, 20000)).astype(np.float32), np.full((2, 3), 7)
+    logits[0, 0, 7], logits[0, 1, 7], logits[0, 2, 9], logits[1, 0, 500] = 30, inf, -inf, nan
+    values, gradients = jax.vmap(jax.vmap(jax.value_and_grad(loss)))(logits, labels)
+    assert values[0, 1] == 0 and not gradients[0, 1].any() and np.isnan(values[1, 0])
+    assert np.isnan(loss(logits, labels)[1, 0]) and np.isnan(jo.entropy(logits)[1, 0])
+    for i in (0, 0), (0, 2), (1, 1):
+        odds = np.exp(logits[i].astype(float) - logits[i][7]) * (np.arange(20000) != 7)
+        log_loss, miss = np.log1p(odds.sum()), odds.sum() / (1 + odds.sum())
+        slope = np.where(np.arange(20000) == 7, -miss, odds * (1 - miss))
+        factors = (miss**2, miss**2 + 2 * log_loss * miss * (1 - miss)) if loss is jo.focal else (1, 1)
+        assert_close((values[i], gradients[i]), (factors[0] * log_loss, factors[1] * slope))
+
+
 def test_large_count():
     assert jo.poisson_nll(f32(np.log(1e6)), 1e6) == pytest.approx(7.8267, abs=1e-4)
 

@@ -72,7 +72,7 @@ class Problem:
 
         def refine(state: tuple) -> tuple:
             rounds, scale, _, _ = state
-            rows = scale * jax.vmap(lambda v: jax.jvp(gradient, (w,), (scale * v.astype(w.dtype),))[1])(
+            rows = jax.vmap(lambda v: scale * jax.jvp(gradient, (w,), (scale * v.astype(w.dtype),))[1])(
                 probes
             )
             length = jnp.sqrt((rows * rows).mean(0))

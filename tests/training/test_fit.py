@@ -1,0 +1,95 @@
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxobj as jo
+from tests.compare import assert_close
+
+MEAN = jo.objective(lambda w, x: w * x, jo.squared_error)
+ONES, Y = np.ones(10), np.arange(10.0)
+
+
+def test_each_row_counts_once_an_epoch_with_one_trace():
+    traces = []
+    counter = jo.objective(lambda w, i: traces.append(len(i)) or w[i], lambda p, y: -p * y, reduction="sum")
+    fit = jo.fit(counter, jnp.zeros(10), (np.arange(10), ONES), optax.sgd(1.0), epochs=700, batch_size=4)
+    assert fit.params.tolist() == [700] * 10 and len(fit.history) == 2100 and traces.count(4) == 1
+
+
+def test_the_key_shuffles():
+    a, b, c = (jo.fit(MEAN, 0.0, (ONES, Y), optax.sgd(0.1), batch_size=3, key=jax.random.key(s)).history for s in (0, 0, 1))
+    assert a.tolist() == b.tolist() != c.tolist()
+
+
+def test_an_iterable_matches_a_loop_in_numpy():
+    batches, w, history = [(ONES[:4], Y[:4]), jo.Batch(ONES[4:], Y[4:])], 0.0, []
+    for _, y, *_ in batches * 40:
+        history.append(((w - y) ** 2).mean())
+        w -= 0.02 * (w - y).mean()
+    for data, epochs in (batches, 40), (iter(batches * 40), 1):
+        fit = jo.fit(MEAN, 0.0, data, optax.sgd(0.01), epochs=epochs)
+        assert_close((fit.params, fit.history), (w, np.array(history)))
+
+
+def test_masks_weights_and_accumulation():
+    data = jo.Batch(ONES, np.where(Y == 3, np.nan, Y), Y != 3, Y)
+    fit = jo.fit(MEAN, 0.0, data, jo.accumulate(optax.sgd(0.5), MEAN, 3), batch_size=4)
+    assert_close(fit.params, np.average(Y, weights=Y * (Y != 3)))
+
+
+def test_each_step_gets_a_fresh_key():
+    noisy = jo.objective(lambda w, x, key: w + jax.random.normal(key, x.shape), jo.squared_error)
+    fit = jo.fit(noisy, 0.0, (ONES, 0 * Y), optax.sgd(0.0), epochs=5, model_kwargs={"key": jax.random.key(0)})
+    assert len(set(fit.history)) == 5
+
+
+@pytest.mark.parametrize("bad", [0, 1, 3, 50])
+def test_a_bad_batch_stops_it_with_the_last_good_parameters(bad):
+    batches = [(ONES, ONES * (np.nan if i == bad else 1)) for i in range(60)]
+    with pytest.raises(jo.NonFiniteLoss, match=f"step {bad}\\.") as caught:
+        jo.fit(MEAN, 0.0, batches, optax.sgd(0.01))
+    assert caught.value.step == len(caught.value.history) == bad
+    assert_close(caught.value.params, 1 - 0.98**bad)
+
+
+def test_divergence_and_a_last_bad_update():
+    with pytest.raises(jo.NonFiniteLoss) as caught:
+        jo.fit(MEAN, 1.0, (ONES, Y), optax.sgd(10.0), epochs=100)
+    assert np.isfinite(MEAN(caught.value.params, (ONES, Y))) and abs(caught.value.params) > 1e15
+    with pytest.raises(jo.NonFiniteLoss) as caught:
+        jo.fit(jo.objective(lambda w, x: jnp.sqrt(w) * x, jo.squared_error), 0.0, (ONES, Y), optax.sgd(0.1))
+    assert caught.value.params == 0
+
+
+def test_a_long_run_shows_a_bar_and_a_short_one_does_not(capsys):
+    def slowly():
+        for _ in range(8):
+            time.sleep(0.3)
+            yield ONES, Y
+
+    jo.fit(MEAN, 0.0, [(ONES, Y)], optax.sgd(0.1), progress=False)
+    assert capsys.readouterr().err == ""
+    jo.fit(MEAN, 0.0, slowly(), optax.sgd(0.1))
+    assert "8step" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "objective, data, options, error, message",
+    [
+        (MEAN, iter([(ONES, Y)]), {"epochs": 2}, ValueError, "spent"),
+        (MEAN, [], {}, ValueError, "no batches"),
+        (MEAN, [(ONES, Y)], {"batch_size": 2}, ValueError, "iterable"),
+        (MEAN, (ONES, Y, Y), {}, ValueError, "jo.Batch"),
+        (MEAN, ((ONES, Y), (ONES, Y)), {}, ValueError, "one batch or two"),
+        (jo.penalized(lambda w, b: w * b[0].sum(), None), (ONES, Y), {"batch_size": 4}, ValueError, "Padding"),
+        (jo.objective(jnp.multiply, jo.hinge), (ONES, Y), {}, ValueError, "labels"),
+        (jo.objective(jnp.multiply, jo.hinge), [(ONES, Y)], {}, jo.NonFiniteLoss, "labels must be"),
+    ],
+)
+def test_misuse_raises(objective, data, options, error, message):
+    with pytest.raises(error, match=message):
+        jo.fit(objective, 0.0, data, optax.sgd(0.1), **options)
