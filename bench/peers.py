@@ -63,7 +63,9 @@ def _mixture(rng, shape):
 
 
 def _smoothed(z, y):
-    return optax.losses.softmax_cross_entropy(z, optax.losses.smooth_labels(jax.nn.one_hot(y, z.shape[-1]), 0.1))
+    return optax.losses.softmax_cross_entropy(
+        z, optax.losses.smooth_labels(jax.nn.one_hot(y, z.shape[-1]), 0.1)
+    )
 
 
 def _kl(z, t):
@@ -88,7 +90,9 @@ def _tweedie(eta, y):
 
 
 def _mixture_nll(p, y):
-    return -jax.nn.logsumexp(jax.nn.log_softmax(p[0]) + stats.norm.logpdf(y[..., None], p[1], jnp.exp(p[2])), -1)
+    return -jax.nn.logsumexp(
+        jax.nn.log_softmax(p[0]) + stats.norm.logpdf(y[..., None], p[1], jnp.exp(p[2])), -1
+    )
 
 
 def _crps(p, y):
@@ -104,7 +108,9 @@ def _torch_focal(t, z, y):
 
 
 def _torch_kl(t, z, y):
-    return t.nn.functional.kl_div(z.log_softmax(-1), y.log_softmax(-1), reduction="batchmean", log_target=True)
+    return t.nn.functional.kl_div(
+        z.log_softmax(-1), y.log_softmax(-1), reduction="batchmean", log_target=True
+    )
 
 
 def _torch_log_cosh(t, z, y):
@@ -121,7 +127,10 @@ CORE = {
     "huber": Entry(jo.huber, optax.losses.huber_loss, _real, _torch("huber_loss")),
     "log_cosh": Entry(jo.log_cosh, optax.losses.log_cosh, _real, _torch_log_cosh),
     "binary_cross_entropy": Entry(
-        jo.binary_cross_entropy, optax.losses.sigmoid_binary_cross_entropy, _binary, _torch("binary_cross_entropy_with_logits")
+        jo.binary_cross_entropy,
+        optax.losses.sigmoid_binary_cross_entropy,
+        _binary,
+        _torch("binary_cross_entropy_with_logits"),
     ),
     "binary_focal": Entry(jo.binary_focal, optax.losses.sigmoid_focal_loss, _binary, _torch_focal),
     "gaussian_nll": Entry(
@@ -131,18 +140,30 @@ CORE = {
         lambda t, p, y: t.nn.functional.gaussian_nll_loss(p[0], y, (2 * p[1]).exp(), full=True),
     ),
     "cross_entropy": Entry(
-        jo.cross_entropy, optax.losses.softmax_cross_entropy_with_integer_labels, _labels, _torch("cross_entropy"), True
+        jo.cross_entropy,
+        optax.losses.softmax_cross_entropy_with_integer_labels,
+        _labels,
+        _torch("cross_entropy"),
+        True,
     ),
     "cross_entropy smoothed": Entry(
-        partial(jo.cross_entropy, label_smoothing=0.1), _smoothed, _labels, _torch("cross_entropy", label_smoothing=0.1), True
+        partial(jo.cross_entropy, label_smoothing=0.1),
+        _smoothed,
+        _labels,
+        _torch("cross_entropy", label_smoothing=0.1),
+        True,
     ),
     "kl_divergence_from_logits": Entry(jo.kl_divergence_from_logits, _kl, _real, _torch_kl, True),
 }
 
 LIKELIHOODS = {
-    "laplace_nll": Entry(jo.laplace_nll, lambda p, y: -stats.laplace.logpdf(y, p[0], jnp.exp(p[1])), _two_part),
+    "laplace_nll": Entry(
+        jo.laplace_nll, lambda p, y: -stats.laplace.logpdf(y, p[0], jnp.exp(p[1])), _two_part
+    ),
     "student_t_nll": Entry(
-        partial(jo.student_t_nll, df=4.0), lambda p, y: -stats.t.logpdf(y, 4.0, p[0], jnp.exp(p[1])), _two_part
+        partial(jo.student_t_nll, df=4.0),
+        lambda p, y: -stats.t.logpdf(y, 4.0, p[0], jnp.exp(p[1])),
+        _two_part,
     ),
     "poisson_nll": Entry(jo.poisson_nll, lambda z, y: -stats.poisson.logpmf(y, jnp.exp(z)), _counts),
     "gamma_nll": Entry(
@@ -153,7 +174,11 @@ LIKELIHOODS = {
     "gaussian_mixture_nll": Entry(jo.gaussian_mixture_nll, _mixture_nll, _mixture, None, True),
     "gaussian_crps": Entry(jo.gaussian_crps, _crps, _two_part),
     "brier": Entry(
-        jo.brier, lambda z, y: jnp.square(jax.nn.softmax(z) - jax.nn.one_hot(y, z.shape[-1])).sum(-1), _labels, None, True
+        jo.brier,
+        lambda z, y: jnp.square(jax.nn.softmax(z) - jax.nn.one_hot(y, z.shape[-1])).sum(-1),
+        _labels,
+        None,
+        True,
     ),
 }
 
@@ -164,9 +189,15 @@ OTHERS = {
     ),
     "hinge": Entry(jo.hinge, lambda z, y: optax.losses.hinge_loss(z, 2 * y - 1), _binary),
     "multilabel_cross_entropy": Entry(
-        jo.multilabel_cross_entropy, lambda z, y: optax.losses.sigmoid_binary_cross_entropy(z, y).sum(-1), _binary, None, True
+        jo.multilabel_cross_entropy,
+        lambda z, y: optax.losses.sigmoid_binary_cross_entropy(z, y).sum(-1),
+        _binary,
+        None,
+        True,
     ),
-    "cross_entropy soft": Entry(jo.cross_entropy, optax.losses.softmax_cross_entropy, _soft, _torch("cross_entropy"), True),
+    "cross_entropy soft": Entry(
+        jo.cross_entropy, optax.losses.softmax_cross_entropy, _soft, _torch("cross_entropy"), True
+    ),
     "focal": Entry(jo.focal, _focal, _labels, None, True),
     "multiclass_hinge": Entry(
         jo.multiclass_hinge, lambda z, y: jax.nn.relu(z - _at(z, y) + 1).sum(-1) - 1, _labels, None, True

@@ -14,8 +14,7 @@ import numpy as np
 from jax.scipy.special import ndtri
 from matplotlib.axes import Axes
 
-
-from jaxobj.inputs.arrays import Data, is_array, promoted
+from jaxobj.inputs.arrays import Data
 from jaxobj.inputs.domains import FRACTION, POSITIVE
 from jaxobj.penalties.penalty import function_name
 from jaxobj.training.fit import Fit
@@ -66,7 +65,9 @@ def losses(
         named = [(function_name(fn), fn) for fn in ([functions] if callable(functions) else functions)]
     axes = _new_axes(2) if ax is None else ax
     if np.shape(np.array(axes, dtype=object)) != (2,):
-        raise ValueError("ax must be a pair of axes, for the values and the gradients: plt.subplots(1, 2)[1].")
+        raise ValueError(
+            "ax must be a pair of axes, for the values and the gradients: plt.subplots(1, 2)[1]."
+        )
     grid, labels = jnp.linspace(*span, 401), {}
     for (name, fn), style in zip(named, _styles(), strict=False):
         values, slopes = jax.vmap(jax.value_and_grad(lambda p, fn=fn: fn(p, target)))(grid)
@@ -91,14 +92,18 @@ def history(runs: Fit | Data | Mapping[str, Fit | Data], *, ax: Axes | None = No
     return _finish(ax, "step", "objective", labels)
 
 
-def path(strengths: Data, coefficients: Data, *, names: Sequence[str] | None = None, ax: Axes | None = None) -> Axes:
+def path(
+    strengths: Data, coefficients: Data, *, names: Sequence[str] | None = None, ax: Axes | None = None
+) -> Axes:
     """Coefficients against penalty strength, with one row of `coefficients` for each strength.
 
     The ten that stay away from zero the longest are drawn in colour, and named.
     """
     strengths, coefficients = np.asarray(strengths, float), np.asarray(coefficients, float)
     if strengths.ndim != 1 or coefficients.shape[:1] != strengths.shape:
-        raise ValueError(f"coefficients has shape {coefficients.shape}, but needs a row per strength: {strengths.shape}.")
+        raise ValueError(
+            f"coefficients has shape {coefficients.shape}, but needs a row per strength: {strengths.shape}."
+        )
     POSITIVE.require("strengths", strengths, advice=" They go on a log axis.")
     order = strengths.argsort()
     strengths, coefficients = strengths[order], coefficients[order].reshape(len(order), -1)
@@ -108,7 +113,9 @@ def path(strengths: Data, coefficients: Data, *, names: Sequence[str] | None = N
     ax, labels = ax or _new_axes(), {}
     ax.plot(strengths, coefficients[:, ranked[_NAMED_PATHS:]], color="0.8", linewidth=0.8)
     for i, style in zip(ranked[:_NAMED_PATHS], _styles(), strict=False):
-        labels[ax.plot(strengths, coefficients[:, i], **style)[0]] = f"{i}" if names is None else list(names)[i]
+        labels[ax.plot(strengths, coefficients[:, i], **style)[0]] = (
+            f"{i}" if names is None else list(names)[i]
+        )
     ax.set_xscale("log")
     return _finish(ax, "penalty strength", "coefficient", labels, loc="center left", bbox_to_anchor=(1, 0.5))
 
@@ -157,7 +164,12 @@ def prediction(
     x, mean, aleatoric, total = (c[columns[0].argsort()] for c in columns)
     inner, outer = (float(ndtri((1 + level) / 2)) * np.sqrt(variance) for variance in (aleatoric, total))
     ax = ax or _new_axes()
-    hatched: dict[str, Any] = {"facecolor": (_ORANGE, 0.2), "edgecolor": _ORANGE, "hatch": "///", "linewidth": 0}
+    hatched: dict[str, Any] = {
+        "facecolor": (_ORANGE, 0.2),
+        "edgecolor": _ORANGE,
+        "hatch": "///",
+        "linewidth": 0,
+    }
     ax.fill_between(x, mean - outer, mean - inner, **hatched)
     labels = {
         ax.plot(x, mean, color=_BLUE)[0]: "mean",

@@ -20,7 +20,7 @@ def assert_lowers_for_accelerators(fn, *args):
 
 def linear(params, x):
     product = x @ params["w"]
-    return product + jax.numpy.broadcast_to(params["b"], product.shape)
+    return product + jax.numpy.array(params["b"], ndmin=product.ndim)
 
 
 def zeros_for(x, *outputs):

@@ -49,7 +49,9 @@ def indices(rng, *shape):
 
 
 def distributions(rng, *shape):
-    return 2 * normal(rng, *shape, K), (rng.multinomial(16, [0.7, 0.1, 0.1, 0.1], shape) / 16).astype(np.float32)
+    return 2 * normal(rng, *shape, K), (rng.multinomial(16, [0.7, 0.1, 0.1, 0.1], shape) / 16).astype(
+        np.float32
+    )
 
 
 def located(rng, *shape):
@@ -152,7 +154,9 @@ def tweedie(m, y, power):
         return 2 * ((y * mp.log(y / mu) if y else 0) - y + mu)
     if p == 2:
         return 2 * (mp.log(mu / y) + y / mu - 1)
-    return 2 * (max(y, 0) ** (2 - p) / ((1 - p) * (2 - p)) - y * mu ** (1 - p) / (1 - p) + mu ** (2 - p) / (2 - p))
+    return 2 * (
+        max(y, 0) ** (2 - p) / ((1 - p) * (2 - p)) - y * mu ** (1 - p) / (1 - p) + mu ** (2 - p) / (2 - p)
+    )
 
 
 def crps(m, s, y):
@@ -166,12 +170,27 @@ def mixture_nll(w, m, s, y):
 
 RESIDUALS = ((1e-4, 0), (-1e-12, 0), (1.000001, 1), (0.87, 0), (0.89, 0), (-30, 2), (1e15, 0))
 LOGITS = ((17, 1), (-17, 0), (30, 0), (-80, 1), (25, 1), (1e-4, 1), (0, 1), (0, 0), (8, 0.999))
-CLASSES = (([17, 0, 0, -3], 0), ([0, 25, 1, 2], 1), ([0, 60, 1, 2], 0), ([0, 500, 1, 2], 0), ([0, 0, 0, 0], 3))
+CLASSES = (
+    ([17, 0, 0, -3], 0),
+    ([0, 25, 1, 2], 1),
+    ([0, 60, 1, 2], 0),
+    ([0, 500, 1, 2], 0),
+    ([0, 0, 0, 0], 3),
+)
 LARGE_LOGITS = (([3e7, 3e7, 0, 0], 0), ([-1e4, -1e4 + 20, -1e4, -1e4], 1))
 SOFT = (([17, 0, 0, -3], [1, 0, 0, 0]), ([20, 0, 0, 0], [0.5, 0.5, 0, 0]), ([0, 25, 0, 0], [1, 0, 0, 0]))
 SCALES = ((1, 47.5, 0), (0, -55, 0), (1e-4, 0, 0), (1e6, 3, -1e6), (1e-10, -20, 0))
 LOG = np.log
-COUNTS = ((LOG(1e6), 1e6), (LOG(1e7) + 1e-2, 1e7), (LOG(1e7), 1e7), (-20, 0), (10, 0), (-200, 3), (0.3, 0.01), (2, 1e7))
+COUNTS = (
+    (LOG(1e6), 1e6),
+    (LOG(1e7) + 1e-2, 1e7),
+    (LOG(1e7), 1e7),
+    (-20, 0),
+    (10, 0),
+    (-200, 3),
+    (0.3, 0.01),
+    (2, 1e7),
+)
 DISPERSED = (
     (LOG(1e7) + 0.01, 2, 1e7),
     (LOG(1e7) + 0.01, 20, 1e7),
@@ -194,7 +213,9 @@ TABLE = {
         RESIDUALS,
     ),
     "log_cosh": Case(jo.log_cosh, lambda p, y: mp.log(mp.cosh(p - y)), real, RESIDUALS),
-    "pinball": Case(partial(jo.pinball, quantile=0.75), lambda p, y: max(0.75 * (y - p), 0.25 * (p - y)), real, RESIDUALS),
+    "pinball": Case(
+        partial(jo.pinball, quantile=0.75), lambda p, y: max(0.75 * (y - p), 0.25 * (p - y)), real, RESIDUALS
+    ),
     "gaussian_nll": Case(jo.gaussian_nll, gaussian, located, SCALES),
     "binary_cross_entropy": Case(jo.binary_cross_entropy, bce, fractions, LOGITS, 2),
     "binary_cross_entropy-options": Case(
@@ -213,13 +234,21 @@ TABLE = {
     ),
     "binary_focal": Case(jo.binary_focal, binary_focal, fractions, LOGITS, 2),
     "binary_focal-options": Case(
-        partial(jo.binary_focal, gamma=0.5, alpha=0.25), partial(binary_focal, gamma=0.5, alpha=0.25), fractions, LOGITS, 2
+        partial(jo.binary_focal, gamma=0.5, alpha=0.25),
+        partial(binary_focal, gamma=0.5, alpha=0.25),
+        fractions,
+        LOGITS,
+        2,
     ),
     "hinge": Case(jo.hinge, lambda s, y: max(0, 1 - (s if y == 1 else -s)), signs, ((0.9999, 1),), 2),
     "cross_entropy": Case(jo.cross_entropy, ce, indices, CLASSES + LARGE_LOGITS, K),
     "cross_entropy-soft": Case(jo.cross_entropy, ce, distributions, SOFT, 0.5),
     "cross_entropy-options": Case(
-        partial(jo.cross_entropy, label_smoothing=0.1, z_loss=0.01), partial(ce, smoothing=0.1, z_loss=0.01), indices, CLASSES, -1
+        partial(jo.cross_entropy, label_smoothing=0.1, z_loss=0.01),
+        partial(ce, smoothing=0.1, z_loss=0.01),
+        indices,
+        CLASSES,
+        -1,
     ),
     "cross_entropy-soft-smoothed": Case(
         partial(jo.cross_entropy, label_smoothing=0.1), partial(ce, smoothing=0.1), distributions, SOFT, 0
@@ -232,18 +261,35 @@ TABLE = {
         jo.kl_divergence_from_logits,
         kl,
         lambda rng, *shape: real(rng, *shape, K),
-        (([20, 0, 0, 0], [25, 0, 1, 0]), ([0, 0, 0, 0], [0, -120, 0, 0]), ([3e7, 3e7, 3e7, 3e7], [0.3, 0, 1, 2])),
+        (
+            ([20, 0, 0, 0], [25, 0, 1, 0]),
+            ([0, 0, 0, 0], [0, -120, 0, 0]),
+            ([3e7, 3e7, 3e7, 3e7], [0.3, 0, 1, 2]),
+        ),
     ),
     "joint_nll": Case(jo.joint_nll, lambda z, y: -z[y], indices, CLASSES, K),
     "joint_nll-soft": Case(jo.joint_nll, lambda z, y: -dot(z, y), distributions, SOFT, 1),
     "brier": Case(jo.brier, brier, indices, CLASSES + LARGE_LOGITS, K),
     "brier-soft": Case(jo.brier, brier, distributions, SOFT, 1),
-    "laplace_nll": Case(jo.laplace_nll, lambda m, s, y: abs(m - y) / mp.exp(s) + s + mp.log(2), located, SCALES),
-    "student_t_nll": Case(partial(jo.student_t_nll, df=2.5), partial(student, df=2.5), located, (*SCALES, (1e25, 0, 0))),
-    "student_t_nll-huge-df": Case(partial(jo.student_t_nll, df=1e12), partial(student, df=1e12), located, SCALES),
-    "poisson_nll": Case(jo.poisson_nll, lambda z, y: mp.exp(z) - y * z + mp.loggamma(y + 1), counts, COUNTS, -1, 1e-4),
+    "laplace_nll": Case(
+        jo.laplace_nll, lambda m, s, y: abs(m - y) / mp.exp(s) + s + mp.log(2), located, SCALES
+    ),
+    "student_t_nll": Case(
+        partial(jo.student_t_nll, df=2.5), partial(student, df=2.5), located, (*SCALES, (1e25, 0, 0))
+    ),
+    "student_t_nll-huge-df": Case(
+        partial(jo.student_t_nll, df=1e12), partial(student, df=1e12), located, SCALES
+    ),
+    "poisson_nll": Case(
+        jo.poisson_nll, lambda z, y: mp.exp(z) - y * z + mp.loggamma(y + 1), counts, COUNTS, -1, 1e-4
+    ),
     "gamma_nll": Case(
-        jo.gamma_nll, gamma, with_concentration(amounts), ((0.001, 15, 1), (16, 1, 1e7), (0, -20, 2), (0, 1, 1e-20)), 0, 1e-4
+        jo.gamma_nll,
+        gamma,
+        with_concentration(amounts),
+        ((0.001, 15, 1), (16, 1, 1e7), (0, -20, 2), (0, 1, 1e-20)),
+        0,
+        1e-4,
     ),
     "negative_binomial_nll": Case(
         jo.negative_binomial_nll, negative_binomial, with_concentration(counts), DISPERSED, -1, 1e-4
@@ -270,7 +316,10 @@ TABLE = {
         jo.gaussian_mixture_nll,
         mixture_nll,
         mixture,
-        (([0, -np.inf, 1, 0], [0, 9, 1, 2], [0, -9, 0, 0], 9), ([0, 0, 0, 0], [0, 1, 2, 3], [0, 0, 0, 0], 300)),
+        (
+            ([0, -np.inf, 1, 0], [0, 9, 1, 2], [0, -9, 0, 0], 9),
+            ([0, 0, 0, 0], [0, 1, 2, 3], [0, 0, 0, 0], 300),
+        ),
         rtol=1e-4,
     ),
     "gaussian_crps": Case(jo.gaussian_crps, crps, located, SCALES, rtol=1e-4),
@@ -302,9 +351,13 @@ def oracle_along(case, prediction, target, direction=None, order=0):
     h, weights = mp.mpf(10) ** -40, [{0: 1}, {1: 0.5, -1: -0.5}, {1: 1, 0: -2, -1: 1}][order]
 
     def at(i, t):
-        return case.oracle(*(_nudged(_exact(x[i]), _exact(d[i]), t) for x, d in zip(leaves, steps, strict=True)))
+        return case.oracle(
+            *(_nudged(_exact(x[i]), _exact(d[i]), t) for x, d in zip(leaves, steps, strict=True))
+        )
 
-    return np.array([float(sum(c * at(i, k * h) for k, c in weights.items()) / h**order) for i in range(len(target))])
+    return np.array(
+        [float(sum(c * at(i, k * h) for k, c in weights.items()) / h**order) for i in range(len(target))]
+    )
 
 
 def oracle_gradient(case, prediction, target, in_target=False):

@@ -85,6 +85,29 @@ def widened(x: Data) -> Data:
     return x.astype(np.float32 if is_floating(x) else np.int32)
 
 
+def on_host_if_concrete(*xs: Data) -> tuple[Any, ...]:
+    """NumPy and the inputs as its arrays if all are concrete, and otherwise jax.numpy and theirs.
+
+    What NumPy computes stays concrete under `jit`, so that it can still be checked.
+    """
+    xp = np if is_concrete(xs) else jnp
+    return xp, *map(xp.asarray, xs)
+
+
+def to_device_if_eager(x: Data) -> Data:
+    """`x` as a JAX array, unless `jit` would make a concrete value a traced one."""
+    array = jnp.asarray(x)
+    return array if is_concrete(array) else x
+
+
+def broadcast_together(*xs: jax.Array) -> list[jax.Array]:
+    """The arrays with one shape and, under explicit sharding, one sharding, as `jnp.where` needs."""
+    arrays = jnp.broadcast_arrays(*xs)
+    specs = [jax.typeof(x).sharding for x in arrays]
+    sharded = [sharding for sharding in specs if any(sharding.spec)]
+    return [jax.sharding.reshard(x, sharded[0]) for x in arrays] if sharded else arrays
+
+
 def leading(x: Data, ndim: int) -> Data:
     """`x` with axes of length 1 appended, so that it broadcasts along the leading axes of rank `ndim`."""
     return x.reshape(x.shape + (1,) * (ndim - x.ndim))

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from jaxobj.inputs.arrays import Data, as_array, working_dtype
+from jaxobj.inputs.arrays import Data, as_array, broadcast_together, working_dtype
 from jaxobj.inputs.domains import PADDING_ADVICE, Domain, nan_unless
 
 Formula = Callable[..., tuple]
@@ -52,7 +52,9 @@ def with_slopes(formula: Formula) -> Callable[..., Array]:
         result, slopes = value(*args), formula(*args)[1:]
         moving = [i for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)]
         changes = [
-            _along(slopes[i], tangents[i], result.ndim) if i < len(slopes) else by_autodiff(args, i, tangents[i])
+            _along(slopes[i], tangents[i], result.ndim)
+            if i < len(slopes)
+            else by_autodiff(args, i, tangents[i])
             for i in moving
         ]
         return result, functools.reduce(jnp.add, changes)
@@ -139,7 +141,7 @@ class _Elementwise(Kernel):
         return common_shape(self.names, data)
 
     def prepare(self, data: list[Data], dtype: Any) -> tuple[list[Array], Array]:
-        arrays = jnp.broadcast_arrays(*(jnp.asarray(x, dtype) for x in data))
+        arrays = broadcast_together(*(jnp.asarray(x, dtype) for x in data))
         return arrays, jnp.ones_like(arrays[0], bool)
 
 

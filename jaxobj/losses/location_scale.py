@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxobj.inputs.arrays import Data
+from jaxobj.inputs.arrays import Data, broadcast_together
 from jaxobj.inputs.domains import Domain
 from jaxobj.losses.kernel import Kernel, common_shape, elementwise, parts
 from jaxobj.numerics.softmax import softmax
@@ -129,7 +129,7 @@ class _Mixture(Kernel):
         return shape[:-1]
 
     def prepare(self, data: list[Data], dtype: Any) -> tuple[list[Array], Array]:
-        components = jnp.broadcast_arrays(*(jnp.asarray(x, dtype) for x in data[:-1]))
+        components = broadcast_together(*(jnp.asarray(x, dtype) for x in data[:-1]))
         rows = components[0].shape[:-1]
         return [*components, jnp.broadcast_to(jnp.asarray(data[-1], dtype), rows)], jnp.ones(rows, bool)
 

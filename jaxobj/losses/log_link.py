@@ -17,7 +17,9 @@ from jaxobj.losses.kernel import elementwise, parts
 from jaxobj.numerics.special import (
     HALF_LOG_2PI,
     exp_gap,
-    exp_remainder, log1p_near, log1p_unit,
+    exp_remainder,
+    log1p_near,
+    log1p_unit,
     log_ratio,
     logistic,
     stirling_error,

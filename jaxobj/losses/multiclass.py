@@ -3,8 +3,6 @@
 Labels are class indices, with one axis fewer than the prediction, or a distribution with its shape.
 """
 
-
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,8 +14,8 @@ from jaxobj.losses.focus import focused
 from jaxobj.losses.kernel import Over
 from jaxobj.losses.rows import as_distribution, at_label, is_label, labelled, rowwise, with_label
 from jaxobj.numerics.softmax import Softmax, peak_of, shift, softmax
-from jaxobj.numerics.sums import row_sum, row_sum_and_count
 from jaxobj.numerics.special import exp_gap, times
+from jaxobj.numerics.sums import row_sum, row_sum_and_count
 
 
 def _log_loss(logits: Array, labels: Array, p: Softmax) -> tuple[Array, Array]:
@@ -51,9 +49,7 @@ def cross_entropy(logits: Data, labels: Data, *, label_smoothing: Data = 0.0, z_
 
 
 @labelled(label_smoothing=FRACTION, z_loss=NON_NEGATIVE)
-def _cross_entropy(
-    logits: Array, labels: Array, *, label_smoothing: Array, z_loss: Array
-) -> tuple:
+def _cross_entropy(logits: Array, labels: Array, *, label_smoothing: Array, z_loss: Array) -> tuple:
     is_plain = _is_off(label_smoothing) and _is_off(z_loss)
     p = softmax(logits, lean=is_plain and labels.ndim < logits.ndim)
     value, slope = _log_loss(logits, labels, p)

@@ -8,10 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxobj.inputs.arrays import Data, is_concrete, is_floating, widened
+from jaxobj.inputs.arrays import Data, broadcast_together, is_concrete, is_floating, widened
 from jaxobj.inputs.domains import NON_NEGATIVE, PADDING_ADVICE, Domain
 from jaxobj.losses.kernel import Formula, Kernel
-
 from jaxobj.numerics.sums import row_sum, total_and_count
 
 _ABOUT_ONE = Domain(lambda x: abs(x - 1) <= 0.01, "1")  # Wide enough for rows rounded to bfloat16.
@@ -68,7 +67,7 @@ class _Labelled(Kernel):
         if labels.ndim < logits.ndim:
             labels = labels.astype(jnp.int32) if labels.dtype == bool else labels
             return [logits, labels.astype(jnp.int32)], _class_indices(logits.shape[-1]).contains(labels)
-        labels = labels.astype(dtype)
+        logits, labels = broadcast_together(logits, labels.astype(dtype))
         mass, negatives = total_and_count(labels, labels < 0, 1)
         return [logits, labels], _ABOUT_ONE.contains(mass) & (negatives == 0)
 
@@ -83,7 +82,7 @@ class _Rowwise(Kernel):
         return _rows_of(self.names[0], data[0])
 
     def prepare(self, data: list[Data], dtype: Any) -> tuple[list[Array], Array]:
-        return [jnp.asarray(x, dtype) for x in data], jnp.ones(data[0].shape[:-1], bool)
+        return broadcast_together(*(jnp.asarray(x, dtype) for x in data)), jnp.ones(data[0].shape[:-1], bool)
 
 
 def labelled(**domains: Domain) -> Callable[[Formula], Kernel]:
@@ -98,7 +97,11 @@ def rowwise(formula: Formula) -> Kernel:
 
 def is_label(scores: Array, labels: Array) -> Array:
     """True at each row's class index."""
-    return jax.lax.broadcasted_iota(jnp.int32, scores.shape, scores.ndim - 1) == labels[..., None]
+    sharding = jax.typeof(scores).sharding
+    return (
+        jax.lax.broadcasted_iota(jnp.int32, scores.shape, scores.ndim - 1, out_sharding=sharding)
+        == labels[..., None]
+    )
 
 
 def _classes_are_sharded(scores: Array) -> bool:

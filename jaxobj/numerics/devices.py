@@ -3,8 +3,9 @@
 import math
 
 import jax
+import jax.numpy as jnp
 
-from jaxobj.inputs.arrays import Tree, is_array
+from jaxobj.inputs.arrays import Data, Tree, broadcast_together, is_array, leading
 
 
 def shard_count(x: jax.Array, length: int) -> int:
@@ -16,6 +17,11 @@ def shard_count(x: jax.Array, length: int) -> int:
     mesh = jax.typeof(x).sharding.mesh
     sizes = [size for name, size in mesh.shape.items() if name not in mesh.manual_axes]
     return math.gcd(length, jax.device_count() if mesh.empty else math.prod(sizes))
+
+
+def kept(keep: jax.Array, x: jax.Array, otherwise: Data) -> jax.Array:
+    """`x` where `keep`, which lines up with its leading axes and need not be sharded as it is."""
+    return jnp.where(*broadcast_together(leading(keep, x.ndim), x, jnp.asarray(otherwise, x.dtype)))
 
 
 def varying_axes(tree: Tree) -> frozenset:

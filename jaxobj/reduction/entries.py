@@ -8,7 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxobj.inputs.arrays import Data, Tree, as_arrays, is_array, widened, working_dtype
+from jaxobj.inputs.arrays import (
+    Data,
+    Tree,
+    as_arrays,
+    is_array,
+    on_host_if_concrete,
+    to_device_if_eager,
+    widened,
+    working_dtype,
+)
 from jaxobj.reduction.masking import masked_call
 from jaxobj.reduction.weights import is_live, lined_up, lines_up
 
@@ -19,28 +28,29 @@ def loss_entries(loss: Loss, prediction: Tree, target: Tree, weights: Array | No
     """The unweighted values of the loss. Those of weight 0 are arbitrary."""
     prediction, target = as_arrays("prediction", prediction), as_arrays("target", target)
     dtype = working_dtype(*jax.tree.leaves((prediction, target)))
-    prediction = jax.tree.map(
-        lambda x: _in_precision(x, dtype, integers_too=is_array(prediction)), prediction
-    )
-    with jax.ensure_compile_time_eval():
-        target = jax.tree.map(lambda x: _in_precision(x, dtype, integers_too=False), target)
+    is_alone = is_array(prediction)  # Then it is a number even if its dtype is an integer's.
+    prediction = jax.tree.map(lambda x: jnp.asarray(x, dtype if is_alone else _wide(x, dtype)), prediction)
+    target = jax.tree.map(lambda x: _converted(x, _wide(x, dtype)), target)
     shapes = [np.shape(x) for x in jax.tree.leaves((target, prediction))]
     _refuse_spare_axis(loss, prediction, target)
     if weights is None:
         values = loss(prediction, target)
     else:
-        with jax.ensure_compile_time_eval():
-            rows = next((shape for shape in shapes if lines_up(weights, shape)), max(shapes, key=len))
-            live = is_live(lined_up(weights, rows))
-        values = masked_call(loss, prediction, target, live)
+        rows = next((shape for shape in shapes if lines_up(weights, shape)), max(shapes, key=len))
+        values = masked_call(loss, prediction, target, is_live(lined_up(weights, rows)))
     _require_one_per_example(loss, values, prediction, target)
     return values
 
 
-def _in_precision(x: Data, dtype: Any, *, integers_too: bool) -> Data:
-    if integers_too or jnp.issubdtype(jnp.result_type(x), jnp.floating):
-        return jnp.asarray(x, dtype)
-    return jnp.asarray(widened(x))
+def _wide(x: Data, dtype: Any) -> Any:
+    """The working precision for floats. Integers stay integers, of at least 32 bits."""
+    return dtype if jnp.issubdtype(jnp.result_type(x), jnp.floating) else jnp.result_type(widened(x))
+
+
+def _converted(x: Data, dtype: Any) -> Data:
+    if not is_array(x) or x.dtype != dtype:
+        x = on_host_if_concrete(x)[1].astype(dtype)
+    return to_device_if_eager(x)
 
 
 def _described(prediction: Tree, target: Tree) -> str:

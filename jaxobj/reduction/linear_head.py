@@ -11,10 +11,10 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
 from jaxobj.inputs.arrays import Data, Tree, as_array, as_arrays, is_floating, leading, working_dtype
-from jaxobj.numerics.devices import shard_count
+from jaxobj.numerics.devices import kept, shard_count
 from jaxobj.reduction.entries import Loss, loss_entries
 from jaxobj.reduction.tiles import Tiles
-from jaxobj.reduction.weights import is_live, lined_up
+from jaxobj.reduction.weights import lined_up, live_rows
 
 
 class LinearHead(NamedTuple):
@@ -112,7 +112,7 @@ def through_head(
     def on_tile(layer: Tree, rows: list[Array], weights: Array | None, _: Array) -> Any:
         hidden, pieces = rows[0], dict(zip(by_token, rows[1:], strict=True))
         if weights is not None:
-            hidden = jnp.where(is_live(weights).any(tuple(range(1, weights.ndim)))[:, None], hidden, 0)
+            hidden = kept(live_rows(weights), hidden, 0)
         target = structure.unflatten([pieces.get(i, x) for i, x in enumerate(leaves)])
         return finish(loss_entries(loss, LinearHead(hidden, *layer).logits(), target, weights), weights)
 

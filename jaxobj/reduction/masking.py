@@ -1,5 +1,6 @@
 """Keep masked entries out of a loss's value and all of its derivatives, whatever they hold."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -8,8 +9,9 @@ import numpy as np
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from jaxobj.inputs.arrays import Data, Tree, is_concrete, is_floating, leading
+from jaxobj.inputs.arrays import Data, Tree, is_concrete, is_floating, leading, to_device_if_eager
 from jaxobj.numerics.closures import hoist
+from jaxobj.numerics.devices import kept, varying, varying_axes
 
 
 def first_live(x: Array, live: Array) -> Array:
@@ -32,16 +34,32 @@ def _has_entries(x: Data, live: Array) -> bool:
     return np.shape(x)[: live.ndim] == live.shape
 
 
-@jax.jit
-def _filled(tree: Tree, live: Array) -> Tree:
+def _from_a_live_device(stand_in: Array, any_live: Array, axes: tuple) -> Array:
+    rank = jax.lax.axis_index(axes)
+    chosen = rank == jax.lax.pmax(jnp.where(any_live, rank, -1), axes)
+    return jax.lax.psum(jnp.where(chosen, stand_in, jnp.zeros_like(stand_in)), axes).astype(stand_in.dtype)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _filled(tree: Tree, live: Array, across: tuple = ()) -> Tree:
     """Masked entries replaced by copies of a live one, which are valid wherever zeros might not be."""
 
     def fill(x: Array) -> Array:
         if not _has_entries(x, live) or not live.ndim or not live.size:
             return x
-        return jnp.where(leading(live, x.ndim), x, first_live(x, live))
+        stand_in = first_live(x, live)
+        return kept(live, x, _from_a_live_device(stand_in, live.any(), across) if across else stand_in)
 
     return jax.tree.map(fill, tree)
+
+
+def _filled_on_host(x: Data, live: Data) -> Data:
+    """`_filled` for a concrete target, which then stays concrete under `jit`, for the loss to check."""
+    if not _has_entries(x, live):
+        return x
+    x = np.asarray(x)
+    stand_in = x[np.unravel_index(live.argmax(), live.shape)]
+    return to_device_if_eager(np.where(leading(live, x.ndim), x, stand_in))
 
 
 def _is_traced_float(x: Data) -> bool:
@@ -50,27 +68,34 @@ def _is_traced_float(x: Data) -> bool:
 
 def _gated(x: Data, live: Array) -> Data:
     """The same values, through which derivatives pass only where live."""
-    return jnp.where(leading(live, x.ndim), x, jax.lax.stop_gradient(x)) if _is_traced_float(x) else x
+    return kept(live, x, jax.lax.stop_gradient(x)) if _is_traced_float(x) else x
 
 
 def masked_call(loss: Callable[[Tree, Tree], Array], prediction: Tree, target: Tree, live: Array) -> Array:
     """The loss's values, in which masked entries are arbitrary but pass no derivative on."""
-    if is_concrete(live) and np.any(np.asarray(live)):
-        with jax.ensure_compile_time_eval():  # A concrete target stays concrete, for the loss to check.
-            target = _filled(target, live)
+    if is_concrete(live) and np.any(live):
+        target = jax.tree.map(
+            lambda x: _filled_on_host(x, live) if is_concrete(x) else _filled(x, live), target
+        )
         return loss(_filled(prediction, live), target)
 
+    live = jnp.asarray(live)
+    axes = varying_axes(live)
+    prediction, target = jax.tree.map(lambda x: varying(x, axes), (prediction, target))
     pure, closed, _ = hoist(loss, prediction, target)
+    # Inside shard_map, a closed-over value sums its derivative over devices, some of which may have no live entry.
+    across = tuple({axis for x in closed if _is_traced_float(x) for axis in axes - varying_axes(x)})
     leaves = jax.tree.leaves((prediction, target))
     shared = closed + [x for x in leaves if not _has_entries(x, live)]
     # Gates are free, and stop what would flow back into a masked entry. A value shared by all entries sums
     # their derivatives before its gate, so then the masked ones must be finite as well. Padded class indices
     # are few, and replacing them spares jax_debug_nans a NaN.
     if any(map(_is_traced_float, shared)):
-        prediction, target = _filled((prediction, target), live)
+        prediction, target = _filled((prediction, target), live, across)
     elif all(np.size(x) > live.size for x in jax.tree.leaves(prediction)):
         target = jax.tree.map(lambda x: x if is_floating(x) else _filled(x, live), target)
     prediction, target = jax.tree.map(
         lambda x: _gated(x, live if _has_entries(x, live) else live.any()), (prediction, target)
     )
-    return pure([_gated(x, live.any()) for x in closed], prediction, target)
+    any_live = jax.lax.psum(live.any(), across) > 0 if across else live.any()
+    return pure([_gated(x, any_live) for x in closed], prediction, target)

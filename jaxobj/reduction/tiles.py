@@ -16,9 +16,9 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxobj.inputs.arrays import Tree, is_concrete, is_floating, leading, widened
 from jaxobj.numerics.closures import hoist
-from jaxobj.numerics.devices import shard_count, varying, varying_axes
+from jaxobj.numerics.devices import kept, shard_count, varying, varying_axes
 from jaxobj.reduction.totals import Totals
-from jaxobj.reduction.weights import is_live, lined_up, weight_total
+from jaxobj.reduction.weights import lined_up, live_rows, weight_total
 
 TileFn = Callable[[Tree, list[Array], Array | None, Array], Any]
 """`(shared, rows, weights, tile number) -> result`. It may close over anything."""
@@ -59,11 +59,7 @@ class _Layout(NamedTuple):
         if self.length % self.span == 0:
             return weights
         fresh = jnp.tile(self.start(i) + jnp.arange(self.span, dtype=jnp.int32) >= i * self.span, self.shards)
-        return (
-            fresh
-            if weights is None
-            else jnp.where(leading(fresh, weights.ndim), weights, jnp.zeros_like(weights))
-        )
+        return fresh if weights is None else kept(fresh, weights, jnp.zeros_like(weights))
 
 
 class _Inputs(NamedTuple):
@@ -73,10 +69,6 @@ class _Inputs(NamedTuple):
     shared: Tree
     rows: list[Array]
     weights: Array | None
-
-
-def _live_rows(weights: Array) -> Array:
-    return is_live(weights).any(tuple(range(1, weights.ndim)))
 
 
 class Tiles:
@@ -121,7 +113,7 @@ class Tiles:
         """Fold `step(carry, tile, i, add) -> (carry, scalar)` over the tiles, and sum the scalars."""
         layout, order, needed = self.layout, None, None
         if self.live_only and inputs.weights is not None:
-            live = layout.split(_live_rows(inputs.weights))
+            live = layout.split(live_rows(inputs.weights))
             order, needed = jnp.argsort(~live, axis=1).astype(jnp.int32), live.sum(1, dtype=jnp.int32).max()
             # Every device must take the same branch, since a tile may hold a collective.
             needed = jax.lax.pmax(needed, tuple(self.axes)) if self.axes else needed
@@ -197,8 +189,10 @@ class Tiles:
             weights, change = structure.unflatten(leaves).weights, jnp.zeros_like(value)
             for k, gradient in gradients.items():
                 tangent = tangents[k]
-                if k >= first_by_row and weights is not None:  # A masked row's tangent may be NaN.
-                    tangent = jnp.where(leading(_live_rows(weights), tangent.ndim), tangent, 0)
+                if k >= first_by_row and weights is not None:  # Padding's tangent may be NaN.
+                    tangent = kept(
+                        leading(live_rows(weights), tangent.ndim) & jnp.isfinite(leaves[k]), tangent, 0
+                    )
                 change += (widened(gradient) * widened(tangent)).sum().astype(dtype)
             return value, change
 

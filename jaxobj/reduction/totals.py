@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxobj.inputs.arrays import leading, promoted
+from jaxobj.inputs.arrays import broadcast_together, leading, promoted
+from jaxobj.numerics.devices import kept
 from jaxobj.numerics.sums import total, total_and_count
 from jaxobj.reduction.weights import is_live, lined_up, weight_total
 
@@ -39,7 +40,7 @@ def weighted(values: Array, weights: Array | None) -> Array:
         return promoted(values)[0]
     weights = leading(lined_up(weights, values.shape), values.ndim)
     values, factors = promoted(values, weights)
-    values = jnp.where(is_live(weights), values, 0)
+    values = kept(is_live(weights), values, 0)
     return values if weights.dtype == bool else values * factors
 
 
@@ -47,5 +48,6 @@ def weighted(values: Array, weights: Array | None) -> Array:
 def totals(values: Array, weights: Array | None) -> Totals:
     values = weighted(values, weights)
     if weights is not None and weights.dtype == bool and weights.shape == values.shape:
-        return Totals(*total_and_count(values, weights, values.ndim), values.shape)
+        values, live = broadcast_together(values, weights)
+        return Totals(*total_and_count(values, live, values.ndim), values.shape)
     return Totals(total(values), weight_total(weights, values.shape, values), values.shape)

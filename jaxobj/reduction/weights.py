@@ -2,59 +2,50 @@
 
 import math
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxobj.inputs.arrays import Data, as_array, leading, promoted, working_dtype
+from jaxobj.inputs.arrays import Data, as_array, leading, on_host_if_concrete, promoted, working_dtype
 from jaxobj.inputs.domains import NON_NEGATIVE, Domain, nan_unless
+from jaxobj.numerics.devices import kept
 
 _ZERO_OR_ONE = Domain(lambda x: (x == 0) | (x == 1), "boolean, or 0 and 1")
 
 
-def entry_weights(mask: Data | None, weight: Data | None) -> Array | None:
-    """None if there is neither, a boolean mask as it is, and otherwise floats: 0 where masked, NaN if invalid.
-
-    Concrete inputs give a concrete result under `jit` too, so that the targets can still be checked.
-    """
+def entry_weights(mask: Data | None, weight: Data | None) -> Data | None:
+    """None if there is neither, a boolean mask as it is, and otherwise floats: 0 where masked, NaN if invalid."""
     if mask is None and weight is None:
         return None
     mask = True if mask is None else as_array("mask", mask)
-    weight = None if weight is None else as_array("weight", weight)
-    with jax.ensure_compile_time_eval():
-        if weight is None and jnp.result_type(mask) == bool:
-            return jnp.asarray(mask)
-        _ZERO_OR_ONE.require("mask", mask, advice=" Pass other numbers as weight=.")
-        weights = _masked(mask, weight)
-        NON_NEGATIVE.require("weight", weights)
-        return _nan_if_invalid(mask, weights)
-
-
-@jax.jit
-def _masked(mask: Array, weight: Array | None) -> Array:
-    weight = jnp.ones(()) if weight is None else weight
+    if weight is None and jnp.result_type(mask) == jnp.bool_:
+        return on_host_if_concrete(mask)[1]
+    _ZERO_OR_ONE.require("mask", mask, advice=" Pass other numbers as weight=.")
+    weight = 1 if weight is None else as_array("weight", weight)
+    dtype = working_dtype(weight, np.float32(0))
+    xp, mask, weight = on_host_if_concrete(mask, weight)
     if any(n != m and 1 not in (n, m) for n, m in zip(mask.shape, weight.shape, strict=False)):
         raise ValueError(
             f"mask has shape {mask.shape} and weight has shape {weight.shape}. Both must line up with the "
             "loss's leading axes."
         )
-    ndim = max(mask.ndim, weight.ndim)
-    dtype = working_dtype(weight, np.float32(0))
-    return jnp.where(leading(mask.astype(bool), ndim), leading(weight.astype(dtype), ndim), 0)
-
-
-@jax.jit
-def _nan_if_invalid(mask: Array, weights: Array) -> Array:
-    valid = leading(_ZERO_OR_ONE.contains(mask.astype(jnp.float32)), weights.ndim)
-    weights = jnp.where(
-        weights == 0, 0, weights
-    )  # An entry of weight 0 has no derivative, in its weight either.
-    return nan_unless(valid & NON_NEGATIVE.contains(weights), weights)
+    mask, weight = (leading(x, max(mask.ndim, weight.ndim)).astype(dtype) for x in (mask, weight))
+    if xp is np:
+        weights = np.where(mask, weight, 0)
+        NON_NEGATIVE.require("weight", weights)
+        return weights
+    weights = kept(
+        (mask != 0) & (weight != 0), weight, 0
+    )  # At weight 0 there is no derivative in the weight.
+    return nan_unless(_ZERO_OR_ONE.contains(mask) & NON_NEGATIVE.contains(weights), weights)
 
 
 def is_live(weights: Array) -> Array:
     return weights if weights.dtype == bool else weights != 0
+
+
+def live_rows(weights: Array) -> Array:
+    return is_live(weights).any(tuple(range(1, weights.ndim)))
 
 
 def lines_up(weights: Array, shape: tuple[int, ...]) -> bool:

@@ -28,7 +28,9 @@ class Reliability(NamedTuple):
 
     @property
     def error(self) -> Array:
-        return weighted_mean((self.weight * jnp.abs(self.accuracy - self.confidence)).sum(), self.weight.sum())
+        return weighted_mean(
+            (self.weight * jnp.abs(self.accuracy - self.confidence)).sum(), self.weight.sum()
+        )
 
 
 @labelled()

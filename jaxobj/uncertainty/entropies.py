@@ -8,8 +8,8 @@ from jaxobj.losses.binary import sum_over_labels
 from jaxobj.losses.kernel import elementwise
 from jaxobj.losses.rows import rowwise
 from jaxobj.numerics.softmax import softmax
-from jaxobj.numerics.sums import row_sum
 from jaxobj.numerics.special import HALF_LOG_2PI, logistic, times
+from jaxobj.numerics.sums import row_sum
 
 
 def entropy(logits: Data) -> Array:

@@ -71,7 +71,10 @@ def test_known_values_in_both_modes(fn, x, value, gradient):
 
 @pytest.mark.parametrize("loss", [jo.cross_entropy, jo.focal])
 def test_long_rows(loss):
-    logits, labels = np.random.default_rng(0).normal(size=(2, 3, 20000)).astype(np.float32), np.full((2, 3), 7)
+    logits, labels = (
+        np.random.default_rng(0).normal(size=(2, 3, 20000)).astype(np.float32),
+        np.full((2, 3), 7),
+    )
     logits[0, 0, 7], logits[0, 1, 7], logits[0, 2, 9], logits[1, 0, 500] = 30, inf, -inf, nan
     values, gradients = jax.vmap(jax.vmap(jax.value_and_grad(loss)))(logits, labels)
     assert values[0, 1] == 0 and not gradients[0, 1].any() and np.isnan(values[1, 0])
@@ -93,13 +96,18 @@ def test_second_derivatives_at_zero():
     assert jax.hessian(jo.log_cosh)(0.0, 0) == pytest.approx(1)
     assert jax.hessian(jo.huber)(0.0, 0) == 1
     assert_close(jax.hessian(jo.cross_entropy)(jnp.zeros(2), 0), f32([[0.25, -0.25], [-0.25, 0.25]]))
-    assert_close(jax.hessian(jo.kl_divergence_from_logits)(jnp.zeros(2), jnp.zeros(2)), f32([[0.25, -0.25], [-0.25, 0.25]]))
+    assert_close(
+        jax.hessian(jo.kl_divergence_from_logits)(jnp.zeros(2), jnp.zeros(2)),
+        f32([[0.25, -0.25], [-0.25, 0.25]]),
+    )
 
 
 def test_low_precision_and_integers():
     assert jo.reduce_loss(jo.squared_error, np.float16([300, 0, 0, 0]), np.zeros(4, np.float16)) == 22500
     assert jo.cross_entropy(jnp.array([20, 16], jnp.bfloat16), 0) == pytest.approx(0.018150, rel=1e-4)
-    assert float(jax.grad(jo.binary_cross_entropy)(jnp.bfloat16(8), f32(0.999))) == pytest.approx(6.6e-4, rel=1e-2)
+    assert float(jax.grad(jo.binary_cross_entropy)(jnp.bfloat16(8), f32(0.999))) == pytest.approx(
+        6.6e-4, rel=1e-2
+    )
     assert jo.absolute_error(np.uint8(10), np.uint8(200)) == 190
     assert jo.absolute_error(np.zeros(1), np.array([2**40])) == 2.0**40
 
@@ -215,9 +223,17 @@ def test_entropies_and_posterior_against_mpmath(z):
     exact = f32(z).tolist()
     value, gradient = jax.value_and_grad(jo.entropy)(f32(z))
     assert_close(value, float(entropy(*exact)))
-    assert_close(gradient, np.array([float(mp.diff(entropy, exact, n)) for n in np.eye(3, dtype=int).tolist()]), atol=1e-30)
+    assert_close(
+        gradient,
+        np.array([float(mp.diff(entropy, exact, n)) for n in np.eye(3, dtype=int).tolist()]),
+        atol=1e-30,
+    )
     value, gradient = jax.value_and_grad(jo.multilabel_entropy)(f32(z[:1]))
-    assert_close((value, gradient[0]), (float(binary(mp.mpf(exact[0]))), float(mp.diff(binary, exact[0]))), atol=1e-30)
+    assert_close(
+        (value, gradient[0]), (float(binary(mp.mpf(exact[0]))), float(mp.diff(binary, exact[0]))), atol=1e-30
+    )
     prior = f32([-1, -2, -0.5])
-    expected = [float(mp.log(p)) for p in softmax([mp.mpf(a) + b for a, b in zip(exact, prior.tolist(), strict=True)])]
+    expected = [
+        float(mp.log(p)) for p in softmax([mp.mpf(a) + b for a, b in zip(exact, prior.tolist(), strict=True)])
+    ]
     np.testing.assert_allclose(jo.log_posterior(f32(z), prior), expected, rtol=1e-5)

@@ -17,7 +17,11 @@ def summed(case):
 
 
 def test_every_exported_loss_is_in_the_table():
-    exported = {f for f in map(jo.__dict__.get, jo.__all__) if inspect.getmodule(f).__name__.startswith("jaxobj.losses")}
+    exported = {
+        f
+        for f in map(jo.__dict__.get, jo.__all__)
+        if inspect.getmodule(f).__name__.startswith("jaxobj.losses")
+    }
     assert exported - {jo.log_posterior} == {case.function for case in TABLE.values()}
 
 
@@ -63,7 +67,9 @@ def test_float64_forward_mode_second_order_and_gradient_in_the_target(case, x64)
 @each_loss
 def test_hard_inputs_keep_their_relative_precision(case):
     like = jax.tree.flatten(draw(case, 1))
-    p, y = like[1].unflatten([np.array(x, a.dtype) for x, a in zip(zip(*case.edges, strict=True), like[0], strict=True)])
+    p, y = like[1].unflatten(
+        [np.array(x, a.dtype) for x, a in zip(zip(*case.edges, strict=True), like[0], strict=True)]
+    )
     value, gradient = jax.jit(jax.vmap(jax.value_and_grad(case.loss)))(p, y)
     np.testing.assert_allclose(value, oracle_along(case, p, y), rtol=case.rtol, atol=1e-37)
     expected = oracle_gradient(case, p, y)
@@ -103,7 +109,9 @@ def test_masked_nan_reaches_no_derivative_under_strict_promotion(case):
         empty = derivatives(p, y, ~mask & mask, weight)
     share = weight[live] / 3.5
     assert_close(value, values @ share, atol=1e-6)
-    assert_close(jax.tree.map(lambda g: np.asarray(g)[live], found), jax.tree.map(lambda g: (g.T * share).T, gradient))
+    assert_close(
+        jax.tree.map(lambda g: np.asarray(g)[live], found), jax.tree.map(lambda g: (g.T * share).T, gradient)
+    )
     assert all((np.asarray(g)[[0, 2, 3]] == 0).all() for g in jax.tree.leaves((found, second[1])))
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(second))
     assert all((np.asarray(x) == 0).all() for x in jax.tree.leaves(empty))
@@ -113,7 +121,9 @@ def test_masked_nan_reaches_no_derivative_under_strict_promotion(case):
 def test_half_precision_is_computed_in_float32(case):
     p, y = draw(case, 6)
     halves = [jax.tree.map(lambda x, d=dtype: x.astype(d), p) for dtype in (jnp.bfloat16, np.float16)]
-    for half, (value, gradient) in zip(halves, jax.jit(lambda hs: [summed(case)(h, y) for h in hs])(halves), strict=True):
+    for half, (value, gradient) in zip(
+        halves, jax.jit(lambda hs: [summed(case)(h, y) for h in hs])(halves), strict=True
+    ):
         assert value.dtype == np.float32
         assert {g.dtype for g in jax.tree.leaves(gradient)} == {jax.tree.leaves(half)[0].dtype}
         assert_close(value, oracle_along(case, half, y).sum(), atol=1e-5)
@@ -134,13 +144,17 @@ def test_one_trace_serves_new_values_and_bad_ones_give_nan(case):
     p, y = draw(case, 6, seed=1)
     jax.tree.leaves(p)[0][2] = np.nan
     value, gradient = both(p, y)
-    assert np.isnan(value) and np.isnan(jax.tree.leaves(gradient)[0][2]).any() or case.function is jo.joint_nll
+    assert (
+        np.isnan(value) and np.isnan(jax.tree.leaves(gradient)[0][2]).any() or case.function is jo.joint_nll
+    )
     assert np.isnan(value)
     if case.bad_target is not None:
         p, y = draw(case, 6)
         y[2] = case.bad_target
         value, gradient = both(p, y)
-        assert np.isnan(value) and all(np.isnan(g[2]).all() for g in map(np.asarray, jax.tree.leaves(gradient)))
+        assert np.isnan(value) and all(
+            np.isnan(g[2]).all() for g in map(np.asarray, jax.tree.leaves(gradient))
+        )
         with pytest.raises(ValueError, match="mask="):
             case.loss(p, y)
         with pytest.raises(ValueError, match="mask="):

@@ -28,7 +28,9 @@ def train(model, params, stats):
 
     @jax.jit
     def step(params, state, stats, key):
-        (value, stats), grads = jax.value_and_grad(objective, has_aux=True)(params, BATCH, stats=stats, key=key)
+        (value, stats), grads = jax.value_and_grad(objective, has_aux=True)(
+            params, BATCH, stats=stats, key=key
+        )
         updates, state = optimizer.update(grads, state, params)
         return optax.apply_updates(params, updates), state, stats, value
 
@@ -64,7 +66,13 @@ def test_linen_attention_stacks_and_partitioning():
             boxed = nn.with_partitioning(nn.initializers.ones, (None,))
             return nn.LayerNorm(scale_init=boxed, bias_init=boxed)(x), None
 
-    stack = nn.scan(Block, variable_axes={"params": 0}, split_rngs={"params": True}, length=3, metadata_params={nn.PARTITION_NAME: None})
+    stack = nn.scan(
+        Block,
+        variable_axes={"params": 0},
+        split_rngs={"params": True},
+        length=3,
+        metadata_params={nn.PARTITION_NAME: None},
+    )
     params = stack().init(KEY, jnp.ones((1, 5, 4)), None)["params"]
     assert taken(params) == {f"attention/{name}/kernel" for name in ("query", "key", "value", "out")}
 
@@ -86,7 +94,9 @@ def test_nnx():
     graph, params, stats = nnx.split(net, nnx.Param, nnx.BatchStat)
     for tree in params, nnx.state(net), net:
         assert taken(tree) == {"hidden/kernel/value", "out/kernel/value"}
-    assert jo.l2(1, select="*/kernel")(params) == jo.l2(1, select="*/kernel/value")(params) == jo.l2(1)(params)
+    assert (
+        jo.l2(1, select="*/kernel")(params) == jo.l2(1, select="*/kernel/value")(params) == jo.l2(1)(params)
+    )
     assert taken(nnx.state(nnx.LoRA(4, 2, 4, rngs=nnx.Rngs(0)))) == {"lora_a/value", "lora_b/value"}
     train(model, params, stats)
 
@@ -123,7 +133,11 @@ def test_equinox_stacks_and_whole_modules():
     def block(key):
         return [eqx.nn.Conv2d(2, 3, 3, key=key), eqx.nn.LayerNorm((3, 3)), eqx.nn.GRUCell(2, 2, key=key)]
 
-    assert taken(eqx.filter_vmap(block)(jax.random.split(KEY, 2))) == {"0/weight", "2/weight_ih", "2/weight_hh"}
+    assert taken(eqx.filter_vmap(block)(jax.random.split(KEY, 2))) == {
+        "0/weight",
+        "2/weight_ih",
+        "2/weight_hh",
+    }
     mlp = eqx.nn.MLP(64, 10, 8, 1, key=KEY)
     assert jo.l1(1, select=jo.weights(mlp))(mlp) == jo.l1(1)(mlp)
     objective = jo.objective(lambda net, x: jax.vmap(net)(x), jo.cross_entropy, penalty=jo.l1(1e-3))

@@ -49,7 +49,12 @@ def test_stand_in_inputs_suit_a_model_that_fails_at_zero_and_one():
 
 
 def test_finite_inputs_and_attention_biases_reach_the_model_unchanged():
-    inputs = {"x": X[:2], "bias": np.triu(np.full((2, 3, 3), -np.inf), 1), "ids": np.array([[7, 8, 9]] * 2), "tag": "a"}
+    inputs = {
+        "x": X[:2],
+        "bias": np.triu(np.full((2, 3, 3), -np.inf), 1),
+        "ids": np.array([[7, 8, 9]] * 2),
+        "tag": "a",
+    }
     objective = jo.objective(lambda _, inputs: (inputs["x"], inputs), jo.squared_error, has_aux=True)
     _, seen = objective(None, jo.Batch(inputs, X[:2], np.array([[0, 0, 1]] * 2)))
     assert seen.pop("tag") == "a"
@@ -74,18 +79,26 @@ def test_lbfgs_and_a_vmap_over_strengths_reach_scikit_learns_ridge():
         def step(_, carry):
             params, state = carry
             value, grads = optax.value_and_grad_from_state(objective)(params, (X, Y), state=state)
-            updates, state = optimizer.update(grads, state, params, value=value, grad=grads, value_fn=objective, batch=(X, Y))
+            updates, state = optimizer.update(
+                grads, state, params, value=value, grad=grads, value_fn=objective, batch=(X, Y)
+            )
             return optax.apply_updates(params, updates), state
 
         return jax.lax.fori_loop(0, 15, step, (zeros_for(X), optimizer.init(zeros_for(X))))[0]["w"]
 
     strengths = np.array([0.01, 0.3, 5])
-    assert_close(jax.jit(jax.vmap(solve))(strengths), np.stack([Ridge(20 * s).fit(X, Y).coef_ for s in strengths]), 1e-3)
+    assert_close(
+        jax.jit(jax.vmap(solve))(strengths),
+        np.stack([Ridge(20 * s).fit(X, Y).coef_ for s in strengths]),
+        1e-3,
+    )
 
 
 def test_objectives_are_static_arguments_and_are_traced_once():
     traces = []
-    objective = jo.objective(lambda p, x: traces.append(1) or linear(p, x), jo.huber, penalty=jo.l1(jnp.ones(())))
+    objective = jo.objective(
+        lambda p, x: traces.append(1) or linear(p, x), jo.huber, penalty=jo.l1(jnp.ones(()))
+    )
     call = jax.jit(lambda objective, batch: objective(PARAMS, batch), static_argnums=0)
     assert call(objective, (X, Y)) != call(objective, (X, -Y)) and len(traces) == 1
 

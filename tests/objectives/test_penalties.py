@@ -30,12 +30,20 @@ def taken(params, select=jo.weights):
 )
 def test_values_and_gradients_with_zero_at_the_kinks(penalty, value, gradient):
     params = {"w": W, "b": np.ones(2)}
-    assert_close(jax.jit(jax.value_and_grad(penalty))(params), (value, {"w": np.array(gradient), "b": np.zeros(2)}))
+    assert_close(
+        jax.jit(jax.value_and_grad(penalty))(params), (value, {"w": np.array(gradient), "b": np.zeros(2)})
+    )
     assert np.isfinite(jax.hessian(penalty)(params)["w"]["w"]).all()
 
 
 def test_other_leaves_are_never_touched():
-    params = {"w": np.array([3.0, 4.0]), "step": np.int32(50000), "key": jax.random.key(0), "name": "x", "rate": 0.1}
+    params = {
+        "w": np.array([3.0, 4.0]),
+        "step": np.int32(50000),
+        "key": jax.random.key(0),
+        "name": "x",
+        "rate": 0.1,
+    }
     for penalty in jo.l2(1.0), jo.l2(1.0, select="*"):
         assert penalty(params) == 25
         after = penalty.prox(params, 0.5)
@@ -94,7 +102,12 @@ def test_the_default_on_plain_containers():
         "w", "lora/a", "lora/b", "lora_A", "lora_B",
     }  # fmt: skip
     assert taken({"a": m, "b": v}) == {"a"}
-    norms = {"ln_f": {"g": v, "b": v}, "input_layernorm": {"weight": m}, "x": {"gamma": v, "beta": v}, "y": {"scale": m}}
+    norms = {
+        "ln_f": {"g": v, "b": v},
+        "input_layernorm": {"weight": m},
+        "x": {"gamma": v, "beta": v},
+        "y": {"scale": m},
+    }
     assert taken(norms | {"norm_proj": {"weight": m, "bias": v}}) == {"norm_proj/weight"}
     assert taken({"mean": m, "bn": {"running_var": v}, "z": {"mean": v, "var": v}}) == {"mean"}
 
@@ -108,7 +121,11 @@ def test_the_default_on_plain_containers():
         (lambda: jo.l1(1, select={"v": True})({"w": W}), ValueError, "structure"),
         (lambda: jo.l1(1, select={"w": W > 0})({"w": W}), TypeError, "whole arrays"),
         (lambda: jo.group_lasso(1, axis=2)(W), ValueError, "axis"),
-        (lambda: (jo.group_lasso(1, axis=0) + jo.group_lasso(1, axis=1)).prox(W, 1), ValueError, "different axes"),
+        (
+            lambda: (jo.group_lasso(1, axis=0) + jo.group_lasso(1, axis=1)).prox(W, 1),
+            ValueError,
+            "different axes",
+        ),
         (lambda: (jo.l1(1) + jnp.sum).prox(W, 1), ValueError, "no proximal map"),
         (lambda: (jo.l1(1) + jnp.abs)(W), ValueError, "scalar"),
         (lambda: jo.l1(1).prox(W, -1), ValueError, "step"),
@@ -125,4 +142,7 @@ def test_reprs_are_short():
     penalty = jo.l1(0.1) + jo.group_lasso(2, axis=0, select="w")
     assert repr(penalty) == "l1(0.1) + group_lasso(2, axis=0, select='w')"
     objective = jo.objective(jnp.dot, partial(jo.huber, delta=2.0), penalty=jo.l2(1), reduction="sum")
-    assert repr(jo.chunked(objective, 8)) == "chunked(objective(dot, huber(delta=2), penalty=l2(1), reduction='sum'), 8)"
+    assert (
+        repr(jo.chunked(objective, 8))
+        == "chunked(objective(dot, huber(delta=2), penalty=l2(1), reduction='sum'), 8)"
+    )

@@ -5,7 +5,9 @@ import jax
 import pytest
 from jax.sharding import AxisType
 
-each_axis_type = pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+each_axis_type = pytest.mark.parametrize(
+    "axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"]
+)
 
 
 def mesh_of(axis_type):

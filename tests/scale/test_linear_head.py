@@ -16,7 +16,11 @@ from tests.scale.meshes import assert_gathers_nothing_large, each_axis_type, mes
 rng = np.random.default_rng(0)
 B, T, H, V = 4, 151, 6, 8212  # Three tiles, the last of them short.
 HEAD = jo.LinearHead(*(rng.normal(size=shape).astype(np.float32) / 2 for shape in [(B, T, H), (H, V), (V,)]))
-LABELS, MASK, WEIGHT = rng.integers(V, size=(B, T), dtype=np.int32), rng.random((B, T)) < 0.6, rng.random(B, np.float32)
+LABELS, MASK, WEIGHT = (
+    rng.integers(V, size=(B, T), dtype=np.int32),
+    rng.random((B, T)) < 0.6,
+    rng.random(B, np.float32),
+)
 PADDED = HEAD._replace(hidden=np.where(MASK[..., None], HEAD.hidden, np.nan)), np.where(MASK, LABELS, -100)
 OPTAX = optax.softmax_cross_entropy_with_integer_labels
 
@@ -35,7 +39,12 @@ def tiled(head, labels, mask, loss=jo.cross_entropy, **options):
 
 @pytest.mark.parametrize(
     "loss",
-    [jo.cross_entropy, partial(jo.cross_entropy, label_smoothing=0.1, z_loss=1e-3), jo.multiclass_hinge, OPTAX],
+    [
+        jo.cross_entropy,
+        partial(jo.cross_entropy, label_smoothing=0.1, z_loss=1e-3),
+        jo.multiclass_hinge,
+        OPTAX,
+    ],
     ids=["plain", "smoothed", "hinge", "foreign"],
 )
 def test_equals_the_materialised_result(loss):
@@ -57,9 +66,13 @@ def test_eagerly_without_mask_or_bias_and_in_each_reduction():
     assert_close(tiled(head, LABELS, None), values.mean())
     assert_close(tiled(head, LABELS, MASK, reduction="sum"), (values * MASK).sum())
     assert_close(tiled(head, LABELS, MASK, reduction="none"), values * MASK)
-    found = jax.grad(lambda head: tiled(head, PADDED[1], MASK, reduction="none").sum() / MASK.sum())(PADDED[0])
+    found = jax.grad(lambda head: tiled(head, PADDED[1], MASK, reduction="none").sum() / MASK.sum())(
+        PADDED[0]
+    )
     assert_close(found, jax.grad(by_hand)(HEAD))
-    assert not any(x.any() for x in jax.tree.leaves(jax.jit(jax.value_and_grad(tiled))(*PADDED, MASK & False)))
+    assert not any(
+        x.any() for x in jax.tree.leaves(jax.jit(jax.value_and_grad(tiled))(*PADDED, MASK & False))
+    )
 
 
 def test_tied_embeddings_a_closed_over_value_and_chunks():
@@ -68,9 +81,14 @@ def test_tied_embeddings_a_closed_over_value_and_chunks():
             return predict(jo.LinearHead(params["table"][tokens], params["table"].T))
 
         objective = jo.objective(model, lambda z, y: jo.cross_entropy(z / params["temperature"], y))
-        return (jo.chunked(objective, size) if size else objective)(params, jo.Batch(LABELS[::-1], PADDED[1], MASK))
+        return (jo.chunked(objective, size) if size else objective)(
+            params, jo.Batch(LABELS[::-1], PADDED[1], MASK)
+        )
 
-    params, both = {"table": HEAD.kernel.T, "temperature": 1.5}, jax.jit(jax.value_and_grad(value), static_argnums=(1, 2))
+    params, both = (
+        {"table": HEAD.kernel.T, "temperature": 1.5},
+        jax.jit(jax.value_and_grad(value), static_argnums=(1, 2)),
+    )
     for size in None, 3:
         assert_close(both(params, lambda head: head, size), both(params, whole))
 
@@ -81,13 +99,23 @@ def test_vmap_forward_mode_and_hessians():
             return f(jo.LinearHead(*(x * s for x, s in zip(head, scales, strict=True))))
 
         twice = jax.grad(lambda s: jax.grad(scaled)(s)[0])(jnp.ones(3))
-        return jax.jvp(f, (head,), (head,)), jax.hessian(scaled)(jnp.ones(3)), twice, jax.vmap(jax.grad(scaled))(jnp.eye(3)[:2] + 1)
+        return (
+            jax.jvp(f, (head,), (head,)),
+            jax.hessian(scaled)(jnp.ones(3)),
+            twice,
+            jax.vmap(jax.grad(scaled))(jnp.eye(3)[:2] + 1),
+        )
 
     small, labels = jo.LinearHead(HEAD.hidden[:2], *HEAD[1:]), LABELS[:2]
     found = jax.jit(partial(derivatives, lambda head: tiled(head, labels, MASK[:2])))(small)
-    assert_close(found, jax.jit(partial(derivatives, partial(by_hand, labels=labels, weight=MASK[:2])))(small), 3e-5)
+    assert_close(
+        found, jax.jit(partial(derivatives, partial(by_hand, labels=labels, weight=MASK[:2])))(small), 3e-5
+    )
     masks = np.stack([MASK, ~MASK])
-    assert_close(jax.jit(jax.vmap(tiled, (None, None, 0)))(HEAD, LABELS, masks), np.array([by_hand(HEAD, weight=m) for m in masks]))
+    assert_close(
+        jax.jit(jax.vmap(tiled, (None, None, 0)))(HEAD, LABELS, masks),
+        np.array([by_hand(HEAD, weight=m) for m in masks]),
+    )
 
 
 def test_bfloat16_operands_accumulate_in_float32():
@@ -114,13 +142,19 @@ def test_masked_tokens_cost_no_tiles():
 
 
 def shapes(tokens, hidden, classes, dtype=np.float32):
-    head = jo.LinearHead(jax.ShapeDtypeStruct((tokens, hidden), dtype), jax.ShapeDtypeStruct((hidden, classes), dtype))
+    head = jo.LinearHead(
+        jax.ShapeDtypeStruct((tokens, hidden), dtype), jax.ShapeDtypeStruct((hidden, classes), dtype)
+    )
     return head, jax.ShapeDtypeStruct((tokens,), np.int32), jax.ShapeDtypeStruct((tokens,), bool)
 
 
 def test_memory_is_flat_in_the_tokens():
     few, many = (
-        jax.jit(jax.value_and_grad(tiled)).lower(*shapes(n, 128, 32768)).compile().memory_analysis().temp_size_in_bytes
+        jax.jit(jax.value_and_grad(tiled))
+        .lower(*shapes(n, 128, 32768))
+        .compile()
+        .memory_analysis()
+        .temp_size_in_bytes
         for n in (4096, 40960)
     )
     assert many < 1.02 * few and few < 4096 * 32768 * 4 / 4
@@ -154,8 +188,14 @@ def test_inside_shard_map(closes_over):
 
     def step(layer, batch):
         def value(layer):
-            loss = (lambda z, y: jo.cross_entropy(z + layer[1].reshape((1,) * (z.ndim - 1) + (V,)), y)) if closes_over else jo.cross_entropy
-            return jo.objective(lambda p, x: jo.LinearHead(x, p[0], None if closes_over else p[1]), loss, axis_name="d")(layer, batch)
+            loss = (
+                (lambda z, y: jo.cross_entropy(z + layer[1].reshape((1,) * (z.ndim - 1) + (V,)), y))
+                if closes_over
+                else jo.cross_entropy
+            )
+            return jo.objective(
+                lambda p, x: jo.LinearHead(x, p[0], None if closes_over else p[1]), loss, axis_name="d"
+            )(layer, batch)
 
         return jax.lax.pmean(jax.value_and_grad(value)(layer), "d")
 

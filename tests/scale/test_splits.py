@@ -19,19 +19,29 @@ from tests.scale.meshes import assert_gathers_nothing_large, each_axis_type, mes
 
 rng = np.random.default_rng(0)
 N = 92
-MASK = (rng.random((N, 5)) < np.linspace(0.1, 1, N)[:, None]) & (np.arange(N) // 23 != 1)[:, None]  # One piece is empty.
+MASK = (rng.random((N, 5)) < np.linspace(0.1, 1, N)[:, None]) & (np.arange(N) // 23 != 1)[
+    :, None
+]  # One piece is empty.
 X = np.where(MASK[..., None], rng.normal(size=(N, 5, 3)), np.nan).astype(np.float32)
-BATCH = jo.Batch(X, np.where(MASK, rng.normal(size=(N, 5)), np.nan).astype(np.float32), MASK, rng.random(N, np.float32))
+BATCH = jo.Batch(
+    X, np.where(MASK, rng.normal(size=(N, 5)), np.nan).astype(np.float32), MASK, rng.random(N, np.float32)
+)
 PARAMS = {"w": np.float32([1, -2, 0.5]), "b": np.float32(0.3)}
 each_reduction = pytest.mark.parametrize("reduction", ["mean", "sum"])
 
 
 def objective(reduction, **options):
-    return jo.objective(linear, jo.squared_error, penalty=jo.l1(0.3) + jo.l2(0.1), reduction=reduction, **options)
+    return jo.objective(
+        linear, jo.squared_error, penalty=jo.l1(0.3) + jo.l2(0.1), reduction=reduction, **options
+    )
 
 
 def expected(reduction):
-    x, y, weight = X[MASK].astype(float), BATCH.targets[MASK], (BATCH.weight[:, None] * MASK)[MASK].astype(float)
+    x, y, weight = (
+        X[MASK].astype(float),
+        BATCH.targets[MASK],
+        (BATCH.weight[:, None] * MASK)[MASK].astype(float),
+    )
     weight, w = weight / (weight.sum() if reduction == "mean" else 1), PARAMS["w"]
     r = x @ w + PARAMS["b"] - y
     gradient = {"w": 2 * (weight * r) @ x + 0.3 * np.sign(w) + 0.2 * w, "b": 2 * weight @ r}
@@ -55,9 +65,17 @@ def test_chunked_keeps_every_other_derivative():
             return f(PARAMS, BATCH._replace(inputs=x, weight=weight))
 
         twice = jax.grad(lambda p: jax.grad(f)(p, BATCH)["w"].sum())(PARAMS)
-        batched = jax.vmap(jax.grad(f), (None, 0))(PARAMS, jax.tree.map(lambda x: x.reshape(2, 46, *x.shape[1:]), BATCH))
+        batched = jax.vmap(jax.grad(f), (None, 0))(
+            PARAMS, jax.tree.map(lambda x: x.reshape(2, 46, *x.shape[1:]), BATCH)
+        )
         through_jit = jax.grad(jax.jit(of_data), (0, 1))(X, BATCH.weight)
-        return jax.jvp(of_data, (X, BATCH.weight), (X, BATCH.weight**2)), jax.hessian(f)(PARAMS, BATCH), twice, batched, through_jit
+        return (
+            jax.jvp(of_data, (X, BATCH.weight), (X, BATCH.weight**2)),
+            jax.hessian(f)(PARAMS, BATCH),
+            twice,
+            batched,
+            through_jit,
+        )
 
     assert_close(*(jax.jit(derivatives, static_argnums=0)(f) for f in (chunks, whole)))
 
@@ -67,7 +85,9 @@ def test_chunked_memory_is_flat():
 
     def temporary(rows):
         batch = jo.Batch(np.zeros((rows, 32), np.float32), np.zeros(rows, np.int32), np.ones(rows, bool))
-        compiled = jax.jit(jax.grad(network)).lower([jnp.ones((32, 512)), jnp.ones((512, 10))], batch).compile()
+        compiled = (
+            jax.jit(jax.grad(network)).lower([jnp.ones((32, 512)), jnp.ones((512, 10))], batch).compile()
+        )
         return compiled.memory_analysis().temp_size_in_bytes
 
     assert temporary(50_001) < 1.02 * temporary(5_001) < 5_001 * 512 * 4 / 3
@@ -75,9 +95,13 @@ def test_chunked_memory_is_flat():
 
 @pytest.mark.parametrize("make_key", [jax.random.key, jax.random.PRNGKey])
 def test_each_chunk_gets_its_own_key(make_key):
-    noise = jo.objective(lambda _, x, rngs: x + jax.random.normal(rngs["noise"], x.shape), lambda p, y: p, reduction="sum")
+    noise = jo.objective(
+        lambda _, x, rngs: x + jax.random.normal(rngs["noise"], x.shape), lambda p, y: p, reduction="sum"
+    )
     folds = [jax.random.normal(jax.random.fold_in(make_key(0), i), (4,)).sum() for i in range(3)]
-    assert_close(jo.chunked(noise, 4)(None, (np.zeros(12), np.zeros(12)), rngs={"noise": make_key(0)}), sum(folds))
+    assert_close(
+        jo.chunked(noise, 4)(None, (np.zeros(12), np.zeros(12)), rngs={"noise": make_key(0)}), sum(folds)
+    )
 
 
 @each_reduction
@@ -89,14 +113,18 @@ def test_accumulate(reduction, sparse):
 
     @jax.jit
     def step(state, piece):
-        return optimizer.update(jax.grad(whole)(PARAMS, piece), state, PARAMS, weight=whole.terms(PARAMS, piece).weight)
+        return optimizer.update(
+            jax.grad(whole)(PARAMS, piece), state, PARAMS, weight=whole.terms(PARAMS, piece).weight
+        )
 
     state, inner_state = optimizer.init(PARAMS), inner.init(PARAMS)
     for pieces in [(0, 23), (23, 46), (46, 50), (50, 92)], [(46, 50), (50, 92), (0, 23), (23, 46)]:
         for start, stop in pieces:
             updates, state = step(state, jax.tree.map(lambda x, rows=slice(start, stop): x[rows], BATCH))
             assert (start, stop) == pieces[-1] or not any(u.any() for u in jax.tree.leaves(updates))
-        wanted, inner_state = inner.update(jax.tree.map(jnp.float32, expected(reduction)[1]), inner_state, PARAMS)
+        wanted, inner_state = inner.update(
+            jax.tree.map(jnp.float32, expected(reduction)[1]), inner_state, PARAMS
+        )
         assert_close(updates, wanted)
 
 
@@ -112,7 +140,9 @@ def test_accumulate_is_not_a_mean_of_means_and_sums_in_float32():
     assert updates == 6
 
     optimizer, w = jo.accumulate(optax.identity(), mean, 1000), jnp.ones(2, jnp.bfloat16)
-    _, updates = jax.lax.scan(lambda s, _: optimizer.update(w, s, w, weight=1)[::-1], optimizer.init(w), length=1000)
+    _, updates = jax.lax.scan(
+        lambda s, _: optimizer.update(w, s, w, weight=1)[::-1], optimizer.init(w), length=1000
+    )
     assert updates.dtype == jnp.bfloat16 and updates[-1].tolist() == [1, 1]
 
 
@@ -123,7 +153,9 @@ def test_sharded_arrays_under_jit(reduction, axis_type, size):
     whole = objective(reduction)
     with jax.set_mesh(mesh_of(axis_type)):
         args = sharded(PARAMS, P()), sharded(BATCH, P("d"))
-        compiled = jax.jit(jax.value_and_grad(jo.chunked(whole, size) if size else whole)).lower(*args).compile()
+        compiled = (
+            jax.jit(jax.value_and_grad(jo.chunked(whole, size) if size else whole)).lower(*args).compile()
+        )
         assert_close(compiled(*args), expected(reduction))
     assert_gathers_nothing_large(compiled, 16)
 
@@ -141,7 +173,9 @@ def test_named_axes(reduction, size, how):
 
     if how.startswith("shard_map"):
         with jax.set_mesh(mesh_of(jax.sharding.AxisType.Auto)):
-            mapped = jax.shard_map(step, in_specs=(P(), P("d")), out_specs=P(), check_vma="unchecked" not in how)
+            mapped = jax.shard_map(
+                step, in_specs=(P(), P("d")), out_specs=P(), check_vma="unchecked" not in how
+            )
             found = jax.jit(mapped)(PARAMS, BATCH)
     else:
         pieces = jax.tree.map(lambda x: x.reshape(4, -1, *x.shape[1:]), BATCH)
@@ -150,13 +184,38 @@ def test_named_axes(reduction, size, how):
     assert_close(found, expected(reduction))
 
 
+@pytest.mark.parametrize("closed_over", [False, True])
+def test_a_shared_scale_under_shard_map_with_an_empty_device(closed_over):
+    def value(s, batch):
+        if closed_over:
+            return jo.objective(lambda _, x: x, lambda m, y: jo.gaussian_nll((m, s), y), axis_name="d")(
+                None, batch
+            )
+        return jo.objective(lambda s, x: (x, s), jo.gaussian_nll, axis_name="d")(s, batch)
+
+    with jax.set_mesh(mesh_of(jax.sharding.AxisType.Auto)):
+        mapped = jax.jit(jax.shard_map(jax.grad(value), in_specs=(P(), P("d")), out_specs=P()))
+        found = mapped(0.0, jo.Batch(np.zeros((N, 5)), BATCH.targets, MASK))
+    assert_close(found, 1 - (BATCH.targets[MASK] ** 2).mean(), atol=1e-6)
+
+
+def test_a_closed_over_batch_under_shard_map():
+    with jax.set_mesh(mesh_of(jax.sharding.AxisType.Auto)):
+        mapped = jax.shard_map(
+            lambda p: jax.value_and_grad(objective("mean"))(p, BATCH), in_specs=P(), out_specs=P()
+        )
+        assert_close(jax.jit(mapped)(PARAMS), expected("mean"))
+
+
 def test_two_processes():
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{free.getsockname()[1]}"
     command = [sys.executable, "-m", "tests.scale.worker", address]
     root = Path(__file__).parents[2]
-    workers = [subprocess.Popen([*command, str(i)], stdout=subprocess.PIPE, text=True, cwd=root) for i in range(2)]
+    workers = [
+        subprocess.Popen([*command, str(i)], stdout=subprocess.PIPE, text=True, cwd=root) for i in range(2)
+    ]
     try:
         outputs = [worker.communicate(timeout=180)[0] for worker in workers]
     finally:

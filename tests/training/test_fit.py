@@ -21,7 +21,10 @@ def test_each_row_counts_once_an_epoch_with_one_trace():
 
 
 def test_the_key_shuffles():
-    a, b, c = (jo.fit(MEAN, 0.0, (ONES, Y), optax.sgd(0.1), batch_size=3, key=jax.random.key(s)).history for s in (0, 0, 1))
+    a, b, c = (
+        jo.fit(MEAN, 0.0, (ONES, Y), optax.sgd(0.1), batch_size=3, key=jax.random.key(s)).history
+        for s in (0, 0, 1)
+    )
     assert a.tolist() == b.tolist() != c.tolist()
 
 
@@ -85,7 +88,13 @@ def test_a_long_run_shows_a_bar_and_a_short_one_does_not(capsys):
         (MEAN, [(ONES, Y)], {"batch_size": 2}, ValueError, "iterable"),
         (MEAN, (ONES, Y, Y), {}, ValueError, "jo.Batch"),
         (MEAN, ((ONES, Y), (ONES, Y)), {}, ValueError, "one batch or two"),
-        (jo.penalized(lambda w, b: w * b[0].sum(), None), (ONES, Y), {"batch_size": 4}, ValueError, "Padding"),
+        (
+            jo.penalized(lambda w, b: w * b[0].sum(), None),
+            (ONES, Y),
+            {"batch_size": 4},
+            ValueError,
+            "Padding",
+        ),
         (jo.objective(jnp.multiply, jo.hinge), (ONES, Y), {}, ValueError, "labels"),
         (jo.objective(jnp.multiply, jo.hinge), [(ONES, Y)], {}, jo.NonFiniteLoss, "labels must be"),
     ],

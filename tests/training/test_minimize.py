@@ -59,7 +59,9 @@ def test_features_eight_orders_apart_each_get_their_digits():
 
 def test_group_lasso_matches_multi_task_lasso(x64):
     y = np.stack([Y, Y * np.random.default_rng(0).random(442), RAW[:, 2]], 1)
-    assert_matches(jo.squared_error, jo.group_lasso(20 / 3, axis=1), linear_model.MultiTaskLasso(10, **TIGHT), RAW, y)
+    assert_matches(
+        jo.squared_error, jo.group_lasso(20 / 3, axis=1), linear_model.MultiTaskLasso(10, **TIGHT), RAW, y
+    )
 
 
 @pytest.mark.parametrize("classes", [2, 3])
@@ -70,7 +72,9 @@ def test_logistic_regressions_match_scikit_learn(classes, x64):
         strength = 10 / weight.sum()
         for ratio in 0, 0.5, 1:
             solver = "saga" if ratio else "newton-cholesky"
-            reference = linear_model.LogisticRegression(C=0.1, l1_ratio=ratio, solver=solver, tol=1e-12, max_iter=10**5)
+            reference = linear_model.LogisticRegression(
+                C=0.1, l1_ratio=ratio, solver=solver, tol=1e-12, max_iter=10**5
+            )
             penalty = jo.elastic_net(l1=strength * ratio, l2=strength * (1 - ratio) / 2)
             assert_matches(loss, penalty, reference, scale(x) if ratio else x, y, weight)
 
@@ -81,7 +85,11 @@ def test_hinge_comes_near_an_svm_and_does_not_claim_convergence(c):
     objective = jo.objective(linear, jo.hinge, penalty=jo.l2(0.5 / (c * len(x))))
     solution = jo.minimize(objective, zeros_for(x), (x, MALIGNANT))
     assert not solution.converged
-    assert_close(solution.value, objective({"w": reference.coef_[0], "b": reference.intercept_[0]}, (x, MALIGNANT)), 1e-3)
+    assert_close(
+        solution.value,
+        objective({"w": reference.coef_[0], "b": reference.intercept_[0]}, (x, MALIGNANT)),
+        1e-3,
+    )
 
 
 def test_multiclass_hinge_comes_near_an_svm():
@@ -104,7 +112,9 @@ def test_count_and_gamma_regressions_match_statsmodels(x64):
 
     reference = sm.NegativeBinomial(y, sm.add_constant(x))
     reference = reference.fit(reference.fit(disp=0, maxiter=500).params, method="newton", disp=0)
-    spread = jo.minimize(jo.objective(with_concentration, jo.negative_binomial_nll), zeros_for(x) | {"log_c": 0.0}, (x, y))
+    spread = jo.minimize(
+        jo.objective(with_concentration, jo.negative_binomial_nll), zeros_for(x) | {"log_c": 0.0}, (x, y)
+    )
     found = spread.params["w"], np.exp(-spread.params["log_c"]), -3000 * spread.value
     assert_close(found, (reference.params[1:-1], reference.params[-1], reference.llf), 1e-6)
 
@@ -145,19 +155,27 @@ def test_a_path_by_vmap_starts_at_the_zeroing_strength(x64):
     assert_close(top, 2 * np.abs(RAW.T @ (Y - Y.mean())).max() / len(Y), 1e-10)
 
     def solve(strength):
-        return jo.minimize(jo.objective(linear, jo.squared_error, penalty=jo.l1(strength)), zeros_for(RAW), (RAW, Y))
+        return jo.minimize(
+            jo.objective(linear, jo.squared_error, penalty=jo.l1(strength)), zeros_for(RAW), (RAW, Y)
+        )
 
     strengths = top * np.array([1, 0.99, 0.1, 1e-3])
     path = jax.jit(jax.vmap(solve))(strengths)
     assert path.converged.all() and (path.params["w"] != 0).sum(1)[:2].tolist() == [0, 1]
-    assert_close(path.params["w"], np.stack([linear_model.Lasso(float(s) / 2, **TIGHT).fit(RAW, Y).coef_ for s in strengths]), 1e-6)
+    assert_close(
+        path.params["w"],
+        np.stack([linear_model.Lasso(float(s) / 2, **TIGHT).fit(RAW, Y).coef_ for s in strengths]),
+        1e-6,
+    )
 
 
 def test_zeroing_strength_of_a_group_lasso():
     x, y = datasets.load_wine(return_X_y=True)
     objective = jo.objective(linear, jo.cross_entropy, penalty=jo.group_lasso(1, axis=1))
     pull = scale(x).T @ (np.eye(3)[y] - np.eye(3)[y].mean(0)) / len(y)
-    assert_close(jo.zeroing_strength(objective, zeros_for(x, 3), (scale(x), y)), np.linalg.norm(pull, axis=1).max())
+    assert_close(
+        jo.zeroing_strength(objective, zeros_for(x, 3), (scale(x), y)), np.linalg.norm(pull, axis=1).max()
+    )
 
 
 def test_kkt_residual_and_plain_function_penalties():
@@ -179,4 +197,6 @@ def test_bad_labels_raise():
 
 
 def test_lowers_for_accelerators():
-    assert_lowers_for_accelerators(lambda p, batch: jo.minimize(LASSO, p, batch).params, zeros_for(RAW), (RAW, Y))
+    assert_lowers_for_accelerators(
+        lambda p, batch: jo.minimize(LASSO, p, batch).params, zeros_for(RAW), (RAW, Y)
+    )
