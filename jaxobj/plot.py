@@ -80,7 +80,8 @@ def losses(
 
 def history(runs: Fit | Data | Mapping[str, Fit | Data], *, ax: Axes | None = None) -> Axes:
     """The objective at each step, for a result of `fit` or a dict of them. Long runs show means of 300 spans."""
-    ax, labels = ax or _new_axes(), {}
+    ax = ax or _new_axes()
+    labels: dict[Any, Any] = {}
     named = runs if isinstance(runs, Mapping) else {None: runs}
     for (name, run), style in zip(named.items(), _styles(), strict=False):
         values = np.asarray(run.history if isinstance(run, Fit) else run, float)

@@ -5,7 +5,6 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
 
 Data: TypeAlias = Any
 """A JAX or NumPy array, a number, or anything else that NumPy converts, such as a list."""
@@ -66,7 +65,7 @@ def is_concrete(tree: Tree) -> bool:
     )
 
 
-def working_dtype(*xs: Data) -> DTypeLike:
+def working_dtype(*xs: Data) -> np.dtype:
     """float64 if an input is, else float32. Integers and Python numbers follow the others."""
     sizes = [x.dtype.itemsize for x in xs if is_floating(x) and not getattr(x, "weak_type", False)]
     return jax.dtypes.canonicalize_dtype(np.float64 if max(sizes, default=8) >= 8 else np.float32)
@@ -96,7 +95,7 @@ def on_host_if_concrete(*xs: Data) -> tuple[Any, ...]:
 
 def to_device_if_eager(x: Data) -> Data:
     """`x` as a JAX array, unless `jit` would make a concrete value a traced one."""
-    array = jnp.asarray(x)
+    array = x if isinstance(x, jax.Array) else jnp.asarray(x)
     return array if is_concrete(array) else x
 
 

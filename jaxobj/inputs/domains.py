@@ -48,12 +48,11 @@ def require_count(name: str, value: object) -> int:
 @jax.custom_jvp
 def nan_unless(valid: jax.Array, x: jax.Array) -> jax.Array:
     """`x` where valid. Elsewhere NaN in the value and in every derivative, which `where` would zero."""
-    return jnp.where(*broadcast_together(valid, x), jnp.nan)
+    valid, x = broadcast_together(valid, x)
+    return jnp.where(valid, x, jnp.nan)
 
 
 @nan_unless.defjvp
 def _nan_unless_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
     valid, x = primals
-    return nan_unless(valid, x), tangents[1] * jnp.where(
-        *broadcast_together(valid, jnp.ones_like(x)), jnp.nan
-    )
+    return nan_unless(valid, x), tangents[1] * nan_unless(valid, jnp.ones_like(x))

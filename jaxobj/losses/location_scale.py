@@ -136,9 +136,8 @@ class _Mixture(Kernel):
 
 def _mixture(logits: Array, means: Array, log_scales: Array, target: Array) -> tuple[Array, ...]:
     prior, removed = softmax(logits), logits == -jnp.inf
-    nll, pull, stretch, _ = _gaussian(
-        *(jnp.where(removed, 0, x) for x in (means, log_scales)), target[..., None]
-    )
+    means, log_scales = jnp.where(removed, 0, means), jnp.where(removed, 0, log_scales)
+    nll, pull, stretch, _ = _gaussian(means, log_scales, target[..., None])
     posterior = softmax(prior.shifted - nll)
     share = posterior.probabilities
     value = (prior.log_total - posterior.log_total - posterior.peak)[..., 0]

@@ -13,9 +13,13 @@ from jaxobj.inputs.domains import FRACTION, NON_NEGATIVE
 from jaxobj.losses.focus import focused
 from jaxobj.losses.kernel import Over
 from jaxobj.losses.rows import as_distribution, at_label, is_label, labelled, rowwise, with_label
-from jaxobj.numerics.softmax import Softmax, peak_of, shift, softmax
+from jaxobj.numerics.softmax import Softmax, peak_of, shift, softmax, softmax_around
 from jaxobj.numerics.special import exp_gap, times
 from jaxobj.numerics.sums import row_sum, row_sum_and_count
+
+
+def _softmax_for(logits: Array, labels: Array) -> Softmax:
+    return softmax_around(logits, at_label(logits, labels)) if labels.ndim < logits.ndim else softmax(logits)
 
 
 def _log_loss(logits: Array, labels: Array, p: Softmax) -> tuple[Array, Array]:
@@ -51,17 +55,18 @@ def cross_entropy(logits: Data, labels: Data, *, label_smoothing: Data = 0.0, z_
 @labelled(label_smoothing=FRACTION, z_loss=NON_NEGATIVE)
 def _cross_entropy(logits: Array, labels: Array, *, label_smoothing: Array, z_loss: Array) -> tuple:
     is_plain = _is_off(label_smoothing) and _is_off(z_loss)
-    p = softmax(logits, lean=is_plain and labels.ndim < logits.ndim)
+    p = _softmax_for(logits, labels) if is_plain else softmax(logits)
     value, slope = _log_loss(logits, labels, p)
     if is_plain:
         return value[..., 0], Over(slope, p.total)
     # Each option adds a multiple of p to the slope, and smoothing takes a constant off it.
-    share, per_probability, uniform = _per_row(label_smoothing), 0.0, 0.0
+    share = per_probability = _per_row(label_smoothing)
+    uniform: Array | float = 0.0
     if not _is_off(label_smoothing):
         allowed = logits != -jnp.inf
         behind, count = row_sum_and_count(jnp.where(allowed, -p.shifted, 0), allowed)
         value = times(1 - share, value) + times(share, behind / count + p.log_total)
-        per_probability, uniform = share, jnp.where(allowed, share * p.total / count, 0)
+        uniform = jnp.where(allowed, share * p.total / count, 0)
     if not _is_off(z_loss):
         log_partition = p.peak + p.log_total
         pull = times(_per_row(z_loss), log_partition)
@@ -82,7 +87,7 @@ def focal(logits: Data, labels: Data, *, gamma: Data = 2.0) -> Array:
 
 @labelled(gamma=NON_NEGATIVE)
 def _focal(logits: Array, labels: Array, *, gamma: Array) -> tuple:
-    p = softmax(logits, lean=labels.ndim < logits.ndim)
+    p = _softmax_for(logits, labels)
     log_loss, slope = _log_loss(logits, labels, p)
     if labels.ndim < logits.ndim:
         own = jnp.exp(shift(at_label(logits, labels), p.peak))

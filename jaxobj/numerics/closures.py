@@ -17,6 +17,6 @@ def hoist(fn: Callable[..., Tree], *args: Tree) -> tuple[Callable[..., Tree], li
     jaxpr, structure = traced.jaxpr, jax.tree.structure(shapes)
 
     def pure(closed: list[Any], *xs: Tree) -> Tree:
-        return structure.unflatten(jax.core.eval_jaxpr(jaxpr, closed, *jax.tree.leaves(xs)))
+        return jax.tree.unflatten(structure, jax.core.eval_jaxpr(jaxpr, closed, *jax.tree.leaves(xs)))
 
     return pure, list(traced.consts), shapes

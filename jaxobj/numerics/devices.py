@@ -21,7 +21,8 @@ def shard_count(x: jax.Array, length: int) -> int:
 
 def kept(keep: jax.Array, x: jax.Array, otherwise: Data) -> jax.Array:
     """`x` where `keep`, which lines up with its leading axes and need not be sharded as it is."""
-    return jnp.where(*broadcast_together(leading(keep, x.ndim), x, jnp.asarray(otherwise, x.dtype)))
+    keep, x, otherwise = broadcast_together(leading(keep, x.ndim), x, jnp.asarray(otherwise, x.dtype))
+    return jnp.where(keep, x, otherwise)
 
 
 def varying_axes(tree: Tree) -> frozenset:

@@ -51,10 +51,18 @@ def _sum_less_one(exp: Array) -> Array:
 _sum_less_one.defjvps(lambda tangent, *_: tangent.sum(-1, keepdims=True))
 
 
-def softmax(logits: Array, *, lean: bool = False) -> Softmax:
-    """`lean` saves a comparison per class and leaves NaN at a logit of +inf, for callers that overwrite it."""
+def softmax(logits: Array) -> Softmax:
     peak = peak_of(logits)
-    shifted = logits - peak if lean else shift(logits, peak)
+    shifted = shift(logits, peak)
     exp = jnp.exp(shifted)
-    rest = jnp.where(peak == jnp.inf, 0, _sum_less_one(exp)) if lean else _sum_less_one(exp)
+    rest = _sum_less_one(exp)
     return Softmax(peak, shifted, exp, rest, 1 + rest, jnp.log1p(rest))
+
+
+def softmax_around(logits: Array, own: Array) -> Softmax:
+    """A faster `softmax` for a caller that overwrites the entry whose logit is `own`: at +inf it is left NaN."""
+    # Reading `own` first lets XLA write the exponentials over the logits.
+    peak = jnp.maximum(peak_of(logits), jax.lax.stop_gradient(own))
+    exp = jnp.exp(logits - peak)
+    rest = jnp.where(peak == jnp.inf, 0, _sum_less_one(exp))
+    return Softmax(peak, logits - peak, exp, rest, 1 + rest, jnp.log1p(rest))

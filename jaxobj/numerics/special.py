@@ -32,7 +32,7 @@ def _horner(coefficients: Sequence[float], x: Array) -> Array:
 def _interpolant(f: Callable[[float], float], degree: int, low: float = 0) -> list[float]:
     """Coefficients of the Chebyshev interpolant of f(x)/x on [low, 1], lowest power first."""
     series = np.polynomial.Chebyshev.interpolate(np.vectorize(lambda x: f(x) / x), degree, domain=[low, 1])
-    return series.convert(kind=np.polynomial.Polynomial).coef.tolist()
+    return series.convert(kind=np.polynomial.Polynomial).coef.astype(float).tolist()
 
 
 @jax.custom_jvp

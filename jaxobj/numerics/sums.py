@@ -21,18 +21,18 @@ _WORTH_FUSING = 1 << 15
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
-def _fused(x: Array, flags: Array | None, last: int) -> tuple[Array, Array]:
+def _fused(x: Array, flags: Array | None, axes: tuple[int, ...]) -> tuple[Array, Array]:
     counted = (jnp.isnan(x) if flags is None else flags).astype(jnp.int32)
-    zeros, axes = (np.zeros((), x.dtype), np.int32(0)), tuple(range(x.ndim - last, x.ndim))
+    zeros = np.zeros((), x.dtype), np.int32(0)
     value, count = jax.lax.reduce((x, counted), zeros, lambda a, b: tuple(map(operator.add, a, b)), axes)
     # XLA drops a count that nothing reads. Adding the number of NaNs changes no result.
     return (value + count.astype(x.dtype) if flags is None else value), count.astype(x.dtype)
 
 
 @_fused.defjvp
-def _fused_jvp(last: int, primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
-    value, count = _fused(*primals, last)
-    return (value, count), (tangents[0].sum(tuple(range(-last, 0))), jnp.zeros_like(count))
+def _fused_jvp(axes: tuple[int, ...], primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+    value, count = _fused(*primals, axes)
+    return (value, count), (tangents[0].sum(axes), jnp.zeros_like(count))
 
 
 def _blocks(x: Array, kept: int) -> tuple[tuple[int, ...], int]:
@@ -57,7 +57,8 @@ def total_and_count(x: Array, flags: Array | None, last: int) -> tuple[Array, Ar
     kept = x.ndim - last
     shape, fused = _blocks(x, kept)
     if fused:
-        x, count = _fused(x.reshape(shape), None if flags is None else flags.reshape(shape), fused)
+        block = tuple(range(len(shape) - fused, len(shape)))
+        x, count = _fused(x.reshape(shape), None if flags is None else flags.reshape(shape), block)
     else:
         count = x if flags is None else flags.astype(x.dtype)
     axes = tuple(range(kept, x.ndim))
@@ -67,6 +68,11 @@ def total_and_count(x: Array, flags: Array | None, last: int) -> tuple[Array, Ar
 def total(x: Array, last: int | None = None) -> Array:
     """The sum over the `last` axes, or over all."""
     return total_and_count(x, None, x.ndim if last is None else last)[0]
+
+
+def member_mean(x: Array) -> Array:
+    """The mean over a first axis that is short, such as an ensemble's members."""
+    return _fused(x, None, (0,))[0] / len(x) if len(x) <= _SHORTEST_BLOCK else x.mean(0)
 
 
 def row_sum(x: Array) -> Array:

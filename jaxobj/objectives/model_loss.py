@@ -28,6 +28,14 @@ class ModelLoss:
     has_aux: bool
     axis_name: Hashable | None
     chunk_size: int | None = None
+    cleans_inputs: bool = True
+
+    def cleaned_once(self, batch: Batch) -> tuple["ModelLoss", Batch]:
+        """A data term and a batch for repeated use, with non-finite masked inputs replaced beforehand."""
+        if self.chunk_size is not None:
+            return self, batch
+        inputs = finite_where_masked(batch.inputs, entry_weights(batch.mask, batch.weight))
+        return dataclasses.replace(self, cleans_inputs=False), batch._replace(inputs=inputs)
 
     def totals(self, params: Tree, batch: Batch, kwargs: dict[str, Any]) -> tuple[Totals, Any]:
         """This device's weighted sum and weight, and the model's aux."""
@@ -38,7 +46,9 @@ class ModelLoss:
         return self._run(weighted_entries, Tiles.values, params, batch, kwargs)[0]
 
     def _predict(self, params: Tree, inputs: Tree, weights: Array | None, kwargs: dict[str, Any]) -> tuple:
-        output = self.model(params, finite_where_masked(inputs, weights), **kwargs)
+        output = self.model(
+            params, finite_where_masked(inputs, weights) if self.cleans_inputs else inputs, **kwargs
+        )
         if not self.has_aux:
             return output, None
         if not isinstance(output, tuple) or isinstance(output, LinearHead) or len(output) != 2:

@@ -44,9 +44,10 @@ def _walk(node: Leaf) -> Iterator[Leaf]:
         yield node
         return
     named = [(jax.tree_util.keystr(keys, simple=True), child) for keys, child in children]
-    siblings = node.siblings if _is_box(type(node.value)) else dict(named)
+    container: type = type(node.value)
+    siblings = node.siblings if _is_box(container) else dict(named)
     for name, child in named:
-        yield from _walk(Leaf(child, (*node.path, name), (*node.containers, type(node.value)), siblings))
+        yield from _walk(Leaf(child, (*node.path, name), (*node.containers, container), siblings))
 
 
 def unboxed(leaf: Leaf) -> Leaf:

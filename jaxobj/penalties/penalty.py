@@ -91,10 +91,11 @@ class Penalty:
         if self.terms:
             chosen = list(self._chosen(params))
             arrays = {i: x for i, x in enumerate(jax.tree.leaves(params)) if any(f[i] for _, f in chosen)}
+            places = tuple(tuple(np.flatnonzero(flags).tolist()) for _, flags in chosen)
             terms = [
-                dataclasses.replace(term, select=tuple(np.flatnonzero(f).tolist())) for term, f in chosen
-            ]
-            values.append(_value(terms, arrays))
+                dataclasses.replace(term, select=weights) for term in self.terms
+            ]  # A key for jit's cache.
+            values.append(_value(terms, places, arrays))
         return functools.reduce(jnp.add, promoted(*values)) if values else jnp.zeros((), jnp.float32)
 
     def __add__(self, other: "Penalty | Callable[[Tree], Array]") -> "Penalty":
@@ -146,7 +147,7 @@ class Penalty:
                 (w,) = promoted(leaves[i])
                 dtype = jax.dtypes.canonicalize_dtype(leaves[i].dtype)
                 leaves[i] = shrinkage.prox(w, _non_negative(step, w.dtype)).astype(dtype)
-        return structure.unflatten(leaves)
+        return jax.tree.unflatten(structure, leaves)
 
     def describe(self, params: Tree) -> str:
         """A table of the floating-point arrays in `params`, with the terms that take each."""
@@ -160,11 +161,14 @@ class Penalty:
         return _Text("\n".join(f"{path:{paths}}  {shape:{shapes}}  {terms}" for path, shape, terms in rows))
 
 
-@jax.jit
-def _value(terms: list[_Term], arrays: dict[int, Array]) -> Array:
-    """The sum of terms whose `select` has been resolved to keys of `arrays`."""
+@functools.partial(jax.jit, static_argnums=1)
+def _value(terms: list[_Term], places: tuple[tuple[int, ...], ...], arrays: dict[int, Array]) -> Array:
+    """The sum of terms that each take the arrays at their `places`."""
     arrays = dict(zip(arrays, promoted(*arrays.values()), strict=True))
-    sizes = [functools.reduce(jnp.add, [term.size(arrays[i]) for i in term.select]) for term in terms]
+    sizes = [
+        functools.reduce(jnp.add, [term.size(arrays[i]) for i in at])
+        for term, at in zip(terms, places, strict=True)
+    ]
     values = [term.checked_strength(size.dtype) * size for term, size in zip(terms, sizes, strict=True)]
     return functools.reduce(jnp.add, values)
 

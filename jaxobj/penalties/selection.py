@@ -17,7 +17,7 @@ def path_of(leaf: Leaf) -> str:
     return "/".join(leaf.path)
 
 
-def _is_flag(x: object) -> bool:
+def _is_flag(x: Tree) -> bool:
     return is_concrete(x) and np.ndim(x) == 0 and np.asarray(x).dtype == bool
 
 
@@ -50,14 +50,11 @@ def _spread(flags: Tree, params: Tree) -> list[bool]:
             "that returns such a tree. It chooses whole arrays, so split an array to penalise part of it."
         )
     try:
-        subtrees = jax.tree.structure(flags).flatten_up_to(params)
+        return jax.tree.leaves(jax.tree.broadcast(flags, params))
     except ValueError as error:
         raise ValueError(
             f"The tree given by select must have the structure of the parameters. {error}"
         ) from None
-    return [
-        bool(f) for f, sub in zip(jax.tree.leaves(flags), subtrees, strict=True) for _ in jax.tree.leaves(sub)
-    ]
 
 
 def name_of(select: Select) -> str:

@@ -2,16 +2,25 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxobj.numerics.special import times
 
 
+@jax.custom_jvp
+def _absolute(x: Array) -> Array:
+    return jnp.abs(x)
+
+
+_absolute.defjvps(lambda tangent, _, x: tangent * jnp.sign(x))
+
+
 def norm(x: Array, axes: tuple[int, ...]) -> Array:
     """The Euclidean norm along `axes`, which are kept, with gradient 0 at 0. With no axes, |x|."""
     if not axes:
-        return x * jnp.sign(x)
+        return _absolute(x)
     squares = (x * x).sum(axes, keepdims=True)
     return jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares)))
 

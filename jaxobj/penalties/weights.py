@@ -34,7 +34,7 @@ def weights(params: Tree) -> Tree:
     >>> weights({"w": np.ones(3), "b": np.ones(1), "norm": {"weight": np.ones(3)}})
     {'b': False, 'norm': {'weight': False}, 'w': True}
     """
-    return jax.tree.structure(params).unflatten([_is_weight(leaf) for leaf in leaves_of(params)])
+    return jax.tree.unflatten(jax.tree.structure(params), [_is_weight(leaf) for leaf in leaves_of(params)])
 
 
 @functools.lru_cache(4096)

@@ -29,7 +29,7 @@ def loss_entries(loss: Loss, prediction: Tree, target: Tree, weights: Array | No
     prediction, target = as_arrays("prediction", prediction), as_arrays("target", target)
     dtype = working_dtype(*jax.tree.leaves((prediction, target)))
     is_alone = is_array(prediction)  # Then it is a number even if its dtype is an integer's.
-    prediction = jax.tree.map(lambda x: jnp.asarray(x, dtype if is_alone else _wide(x, dtype)), prediction)
+    prediction = jax.tree.map(lambda x: _cast(x, dtype if is_alone else _wide(x, dtype)), prediction)
     target = jax.tree.map(lambda x: _converted(x, _wide(x, dtype)), target)
     shapes = [np.shape(x) for x in jax.tree.leaves((target, prediction))]
     _refuse_spare_axis(loss, prediction, target)
@@ -45,6 +45,14 @@ def loss_entries(loss: Loss, prediction: Tree, target: Tree, weights: Array | No
 def _wide(x: Data, dtype: Any) -> Any:
     """The working precision for floats. Integers stay integers, of at least 32 bits."""
     return dtype if jnp.issubdtype(jnp.result_type(x), jnp.floating) else jnp.result_type(widened(x))
+
+
+def _cast(x: Data, dtype: Any) -> Array:
+    return (
+        x
+        if isinstance(x, Array) and x.dtype == dtype and not jax.typeof(x).weak_type
+        else jnp.asarray(x, dtype)
+    )
 
 
 def _converted(x: Data, dtype: Any) -> Data:

@@ -1,5 +1,6 @@
 """A last linear layer whose logits are formed a tile of tokens at a time."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -64,12 +65,14 @@ def _product_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     (hidden, kernel), result = primals, _product(*primals)
     # float16 lacks the range for a gradient of logits, so only bfloat16 stays narrow.
     dtype = hidden.dtype if hidden.dtype == jnp.bfloat16 else result.dtype
-    pairs = [(tangents[0], kernel), (hidden, tangents[1])]
-    changes = [
-        jnp.dot(a.astype(dtype), b.astype(dtype), out_sharding=jax.typeof(result).sharding)
-        for a, b in pairs
-        if not isinstance(a, SymbolicZero) and not isinstance(b, SymbolicZero)
-    ]
+    product = functools.partial(jnp.einsum, out_sharding=jax.typeof(result).sharding)
+    changes = []
+    if not isinstance(tangents[0], SymbolicZero):
+        changes.append(product("...h,hv->...v", tangents[0].astype(dtype), kernel.astype(dtype)))
+    if not isinstance(tangents[1], SymbolicZero):
+        # Transposed for real: a CPU multiplies three times slower if the transpose is folded into the product.
+        features_first = jax.lax.optimization_barrier(jnp.moveaxis(hidden, -1, 0).astype(dtype))
+        changes.append(product("h...,hv->...v", features_first, tangents[1].astype(dtype)))
     return result, sum(changes[1:], changes[0]).astype(result.dtype)
 
 
@@ -79,7 +82,7 @@ _product.defjvp(_product_jvp, symbolic_zeros=True)
 def _tile_size(hidden: Array, classes: int) -> int:
     """Enough tokens for the products to outweigh reading the kernel, and more if the vocabulary is small."""
     if jax.default_backend() == "cpu":
-        return max(256, 2**21 // classes)
+        return max(256, min(512, 2 * hidden.shape[1] // 3), 2**21 // classes)
     return max(2048, 2**26 // classes) * shard_count(hidden, hidden.shape[0])
 
 
@@ -113,7 +116,7 @@ def through_head(
         hidden, pieces = rows[0], dict(zip(by_token, rows[1:], strict=True))
         if weights is not None:
             hidden = kept(live_rows(weights), hidden, 0)
-        target = structure.unflatten([pieces.get(i, x) for i, x in enumerate(leaves)])
+        target = jax.tree.unflatten(structure, [pieces.get(i, x) for i, x in enumerate(leaves)])
         return finish(loss_entries(loss, LinearHead(hidden, *layer).logits(), target, weights), weights)
 
     rows = [flat(x) for x in (head.hidden, *(jnp.asarray(leaves[i]) for i in by_token))]

@@ -30,7 +30,7 @@ class _Layout(NamedTuple):
     span: int  # rows per shard in one tile
 
     @property
-    def count(self) -> int:
+    def tiles(self) -> int:
         return -(-self.length // self.span)
 
     def split(self, x: Array) -> Array:
@@ -91,7 +91,8 @@ class Tiles:
         shards = shard_count(rows[0], self.total_rows)
         shards = shards if shards <= size else math.gcd(shards, size)
         length = self.total_rows // shards
-        self.layout = layout = _Layout(shards, length, min(size // shards, length))
+        count = -(-length // (size // shards))
+        self.layout = layout = _Layout(shards, length, -(-length // count))  # Even tiles overlap the least.
         self.live_only = live_only and weights is not None
         if weights is not None:
             weights = weights if weights.ndim else weights[None]
@@ -111,7 +112,7 @@ class Tiles:
 
     def _scan(self, inputs: _Inputs, step: Callable, carry: Tree, dtype: Any) -> tuple[Tree, Array]:
         """Fold `step(carry, tile, i, add) -> (carry, scalar)` over the tiles, and sum the scalars."""
-        layout, order, needed = self.layout, None, None
+        layout, order = self.layout, None
         if self.live_only and inputs.weights is not None:
             live = layout.split(live_rows(inputs.weights))
             order, needed = jnp.argsort(~live, axis=1).astype(jnp.int32), live.sum(1, dtype=jnp.int32).max()
@@ -131,8 +132,8 @@ class Tiles:
         def visit_if_live(carry: Tree, i: Array) -> tuple[Tree, Array]:
             return jax.lax.cond(i * layout.span < needed, visit, skip, carry, i)
 
-        body = jax.checkpoint(visit if needed is None else visit_if_live, prevent_cse=False)
-        carry, values = jax.lax.scan(body, carry, jnp.arange(layout.count, dtype=jnp.int32))
+        body = jax.checkpoint(visit if order is None else visit_if_live, prevent_cse=False)
+        carry, values = jax.lax.scan(body, carry, jnp.arange(layout.tiles, dtype=jnp.int32))
         return carry, values.sum()
 
     def values(self) -> Array:
@@ -153,7 +154,7 @@ class Tiles:
         a backward pass and nothing is computed twice.
         """
         leaves, structure = jax.tree.flatten(self.inputs)
-        by_row = jax.tree.leaves(self.inputs._replace(closed=None, shared=None))
+        by_row = jax.tree.leaves((self.inputs.rows, self.inputs.weights))
         first_by_row, dtype = len(leaves) - len(by_row), self.result.sum.dtype
 
         def sum_and_gradients(leaves: tuple, moving: list[int]) -> tuple[Array, dict[int, Array]]:
@@ -162,7 +163,7 @@ class Tiles:
 
                 def of(chosen: dict[int, Array]) -> Array:
                     return self.pure(
-                        *structure.unflatten([chosen.get(k, x) for k, x in enumerate(flat)]), i
+                        *jax.tree.unflatten(structure, [chosen.get(k, x) for k, x in enumerate(flat)]), i
                     ).sum
 
                 value, new = jax.value_and_grad(of)({k: flat[k] for k in moving})
@@ -172,7 +173,7 @@ class Tiles:
                 }, value
 
             zeros = {k: jnp.zeros_like(widened(leaves[k]) if k < first_by_row else leaves[k]) for k in moving}
-            gradients, value = self._scan(structure.unflatten(leaves), step, zeros, dtype)
+            gradients, value = self._scan(jax.tree.unflatten(structure, leaves), step, zeros, dtype)
             return value, gradients
 
         @jax.custom_jvp
@@ -186,7 +187,7 @@ class Tiles:
                 if is_floating(leaves[k]) and not isinstance(t, SymbolicZero)
             ]
             value, gradients = sum_and_gradients(leaves, moving)
-            weights, change = structure.unflatten(leaves).weights, jnp.zeros_like(value)
+            weights, change = jax.tree.unflatten(structure, leaves).weights, jnp.zeros_like(value)
             for k, gradient in gradients.items():
                 tangent = tangents[k]
                 if k >= first_by_row and weights is not None:  # Padding's tangent may be NaN.

@@ -13,6 +13,7 @@ from jaxobj.numerics.sums import total, total_and_count
 from jaxobj.reduction.weights import is_live, lined_up, weight_total
 
 
+@jax.jit
 def weighted_mean(weighted_sum: Array, weight: Array) -> Array:
     """Σ w·x / Σ w, and 0 where there is no weight."""
     return weighted_sum / jnp.where(weight == 0, 1, weight)

@@ -31,7 +31,7 @@ def entry_weights(mask: Data | None, weight: Data | None) -> Data | None:
         )
     mask, weight = (leading(x, max(mask.ndim, weight.ndim)).astype(dtype) for x in (mask, weight))
     if xp is np:
-        weights = np.where(mask, weight, 0)
+        weights: Data = np.where(mask, weight, 0)
         NON_NEGATIVE.require("weight", weights)
         return weights
     weights = kept(

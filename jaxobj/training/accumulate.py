@@ -16,7 +16,7 @@ from jaxobj.reduction.totals import weighted_mean
 
 
 class AccumulateState(NamedTuple):
-    count: Array  # pieces since the last update
+    pieces: Array  # since the last update
     gradient: list[Array]  # their weighted sum, in at least float32, for each floating-point parameter
     weight: Array
     inner: optax.OptState
@@ -72,13 +72,13 @@ def accumulate(
         # Each piece's gradient holds the penalty's once, and so does their weighted mean. A sum must drop it.
         pieces, rest = split_floats(grads)
         wide = [g.astype(total.dtype) for g, total in zip(pieces, state.gradient, strict=True)]
-        is_last = state.count == steps - 1
+        is_last = state.pieces == steps - 1
         if repeats_penalty:
             floats, others = split_floats(params)
             repeated = jax.grad(lambda floats: penalty(others.join(floats)))(floats)
             wide = [g - jnp.where(is_last, 0, p.astype(g.dtype)) for g, p in zip(wide, repeated, strict=True)]
         sums = [total + weight.astype(g.dtype) * g for total, g in zip(state.gradient, wide, strict=True)]
-        state = AccumulateState(state.count + 1, sums, state.weight + weight, state.inner)
+        state = AccumulateState(state.pieces + 1, sums, state.weight + weight, state.inner)
 
         def apply(state: AccumulateState) -> tuple[Tree, AccumulateState]:
             whole = state.gradient
@@ -87,7 +87,9 @@ def accumulate(
                 whole = [jnp.where(state.weight == 0, g, mean) for g, mean in zip(wide, means, strict=True)]
             whole = [g.astype(piece.dtype) for g, piece in zip(whole, pieces, strict=True)]
             updates, inner_state = inner.update(rest.join(whole), state.inner, params, **extra)
-            return updates, AccumulateState(*jax.tree.map(jnp.zeros_like, state[:3]), inner_state)
+            return updates, jax.tree.map(jnp.zeros_like, state._replace(inner=None))._replace(
+                inner=inner_state
+            )
 
         # The optimizer may widen its state on first use, and both branches must agree on types.
         updates, after = jax.eval_shape(apply, state)

@@ -20,7 +20,7 @@ from jaxobj.penalties.shrinkage import Shrinkage, norm, unit
 
 
 class ProximalState(NamedTuple):
-    count: Array
+    step: Array
     subgradient: Tree  # None for leaves without an L1 or group term
     inner: optax.OptState
 
@@ -55,7 +55,9 @@ def proximal(
         leaves, structure = jax.tree.flatten(params)
         pairs = zip(objective.penalty.per_leaf(params), leaves, strict=True)
         subgradient = [p.kink_gradient(*promoted(w)) if p.kinks else None for p, w in pairs]
-        return ProximalState(jnp.zeros((), jnp.int32), structure.unflatten(subgradient), inner.init(params))
+        return ProximalState(
+            jnp.zeros((), jnp.int32), jax.tree.unflatten(structure, subgradient), inner.init(params)
+        )
 
     def update(
         grads: Tree, state: ProximalState, params: Tree = None, **extra: Any
@@ -64,6 +66,7 @@ def proximal(
             raise ValueError("proximal needs the parameters: call update(grads, state, params).")
         if "value_fn" in extra:
             raise ValueError("proximal is for first-order optimizers, not line searches. Use jo.minimize.")
+        structure: Any
         leaves, structure = jax.tree.flatten(params)
         penalties = objective.penalty.per_leaf(params)
         sparse = [i for i, p in enumerate(penalties) if p.kinks]
@@ -73,18 +76,19 @@ def proximal(
             s = subgradient[i]
             pulls[i] = pulls[i].astype(s.dtype) + jnp.where(leaves[i] == 0, s, 0)
             given[i] = pulls[i].astype(given[i].dtype)
-        updates, inner_state = inner.update(structure.unflatten(given), state.inner, params, **extra)
+        updates, inner_state = inner.update(
+            jax.tree.unflatten(structure, given), state.inner, params, **extra
+        )
 
-        count, updates = optax.safe_increment(state.count), structure.flatten_up_to(updates)
+        count, updates = optax.safe_increment(state.step), structure.flatten_up_to(updates)
         for i in sparse:
             s, u = subgradient[i], updates[i]
             rate = 0.3 * jax.lax.rsqrt(count.astype(s.dtype)) if averaging is None else averaging
             w, step = leaves[i].astype(s.dtype), u.astype(s.dtype)
             step, subgradient[i] = _step(penalties[i], w, step, s, pulls[i], rate)
-            # Only −w in the weight's own precision cancels it exactly.
-            updates[i] = step.astype(jnp.result_type(u, leaves[i]) if u.dtype == leaves[i].dtype else s.dtype)
-        return structure.unflatten(updates), ProximalState(
-            count, structure.unflatten(subgradient), inner_state
+            updates[i] = step.astype(u.dtype) if u.dtype == leaves[i].dtype else step  # −w must stay exact.
+        return jax.tree.unflatten(structure, updates), ProximalState(
+            count, jax.tree.unflatten(structure, subgradient), inner_state
         )
 
     return optax.GradientTransformationExtraArgs(init, update)

@@ -61,6 +61,12 @@ def step(optimizer: Any, setup: Setup, carry: Carry, batch: Any) -> tuple[Carry,
     return Carry(jax.tree.leaves(optax.apply_updates(params, updates)), state, carry.step + 1), value
 
 
+@functools.lru_cache(8)
+def _step_on_leaves(optimizer: Any, structure: Any) -> Callable:
+    """`step` with its static parts bound, which spares each call the comparison of them."""
+    return jax.jit(lambda leaves, carry, batch: step(optimizer, structure.unflatten(leaves), carry, batch))
+
+
 class StreamSteps:
     def __init__(self, optimizer: Any, setup: Setup, batches: Iterable, epochs: int) -> None:
         if epochs > 1 and isinstance(batches, Iterator):
@@ -69,13 +75,14 @@ class StreamSteps:
                 "loader, or let the iterator yield every epoch."
             )
         self.total = epochs * len(batches) if isinstance(batches, Sized) else None
-        self._optimizer, self._setup = optimizer, setup
+        leaves, structure = jax.tree.flatten(setup)
+        self._step = functools.partial(_step_on_leaves(optimizer, structure), leaves)
         self._stream = itertools.chain.from_iterable(itertools.repeat(batches, epochs))
 
     def send(self, start: Carry, length: int) -> tuple[Carry, Window] | None:
         carry, batches, values = start, [], []
         for batch in itertools.islice(self._stream, min(length, _LONGEST_FROM_HOST)):
-            carry, value = step(self._optimizer, self._setup, carry, batch)
+            carry, value = self._step(carry, batch)
             batches.append(batch)
             values.append(value)
         window = Window(

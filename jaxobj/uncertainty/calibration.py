@@ -8,11 +8,13 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import ndtri
 
-from jaxobj.inputs.arrays import Data
+from jaxobj.inputs.arrays import Data, leading
 from jaxobj.inputs.domains import FRACTION, require_count
 from jaxobj.losses.kernel import elementwise, parts
 from jaxobj.losses.rows import at_label, labelled
+from jaxobj.numerics.devices import kept
 from jaxobj.numerics.softmax import softmax
+from jaxobj.numerics.sums import total
 from jaxobj.reduction.entries import loss_entries
 from jaxobj.reduction.reduce import reduce_loss
 from jaxobj.reduction.totals import weighted, weighted_mean
@@ -35,7 +37,7 @@ class Reliability(NamedTuple):
 
 @labelled()
 def _confidence(logits: Array, labels: Array) -> tuple[Array, ...]:
-    return (softmax(logits).probabilities.max(-1),)
+    return (1 / softmax(logits).total[..., 0],)
 
 
 @labelled()
@@ -57,10 +59,10 @@ def reliability(logits: Data, labels: Data, bins: int, mask: Data | None, weight
 @functools.partial(jax.jit, static_argnums=3)
 def _binned(confidence: Array, correct: Array, weights: Array | None, bins: int) -> Reliability:
     index = jnp.clip(jnp.ceil(jnp.nan_to_num(confidence) * bins) - 1, 0, bins - 1).astype(jnp.int32)
-    inside = index[..., None] == jax.lax.broadcasted_iota(jnp.int32, (1,) * index.ndim + (bins,), index.ndim)
+    inside = index[None] == leading(jnp.arange(bins, dtype=jnp.int32), index.ndim + 1)
     # A sum per bin, since adding one row at a time into a float32 bin would stall at millions of rows.
     count, confidence, correct = (
-        jnp.where(inside, weighted(x, weights)[..., None], 0).sum(tuple(range(index.ndim)))
+        total(kept(inside, weighted(x, weights)[None], 0), index.ndim)
         for x in (jnp.ones_like(confidence), confidence, correct)
     )
     return Reliability(count, weighted_mean(confidence, count), weighted_mean(correct, count))

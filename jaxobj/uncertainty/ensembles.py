@@ -1,6 +1,5 @@
 """Split an ensemble's uncertainty into the noise its members agree on and their disagreement."""
 
-import math
 from typing import NamedTuple
 
 import jax
@@ -10,9 +9,10 @@ from jax import Array
 
 from jaxobj.inputs.arrays import Data, as_array, is_concrete, promoted
 from jaxobj.losses.kernel import common_shape
-from jaxobj.losses.multiclass import kl_divergence_from_logits
 from jaxobj.numerics.softmax import softmax
-from jaxobj.uncertainty.entropies import entropy
+from jaxobj.numerics.special import exp_gap, logistic
+from jaxobj.numerics.sums import member_mean, total
+from jaxobj.uncertainty.entropies import entropy, multilabel_entropy
 
 
 class Uncertainty(NamedTuple):
@@ -52,16 +52,24 @@ def classification_uncertainty(logits: Data) -> Uncertainty:
     return _classification(_members("logits", logits, "members", "classes"))
 
 
+def _disagreement(p: Array, log_p: Array) -> Array:
+    """Terms, none negative, that add up over outcomes to each member's KL divergence from the mean."""
+    mean = member_mean(p)[None]
+    is_zero = mean == 0
+    d = jnp.log(jnp.where(is_zero, 1, mean)) - log_p
+    return exp_gap(jnp.where(is_zero, 0, p), mean, d)[0]
+
+
+def _split(entropies: Array, disagreement: Array) -> Uncertainty:
+    aleatoric, epistemic = entropies.mean(0), total(disagreement, 1).mean(0)
+    return Uncertainty(aleatoric + epistemic, aleatoric, epistemic)
+
+
 @jax.jit
 def _classification(logits: Array) -> Uncertainty:
     (logits,) = promoted(logits)
-    aleatoric = entropy(logits).mean(0)
-    log_p = softmax(logits).log_probabilities
-    excluded = (log_p == -jnp.inf).all(0, keepdims=True)
-    log_mean = jax.nn.logsumexp(jnp.where(excluded, 0, log_p), 0, keepdims=True) - math.log(len(logits))
-    log_mean = jnp.broadcast_to(jnp.where(excluded, -jnp.inf, log_mean), logits.shape)
-    epistemic = kl_divergence_from_logits(log_mean, log_p).mean(0)
-    return Uncertainty(aleatoric + epistemic, aleatoric, epistemic)
+    p = softmax(logits)
+    return _split(entropy(logits), _disagreement(p.probabilities, p.log_probabilities))
 
 
 def multilabel_uncertainty(logits: Data) -> Uncertainty:
@@ -75,8 +83,11 @@ def multilabel_uncertainty(logits: Data) -> Uncertainty:
 
 @jax.jit
 def _multilabel(logits: Array) -> Uncertainty:
-    both = jnp.stack([logits, jnp.zeros_like(logits)], -1)
-    return jax.tree.map(lambda x: x.sum(-1), _classification(both))
+    (logits,) = promoted(logits)
+    p = logistic(logits)
+    sides = zip(p.by_side(p.larger, p.smaller), p.by_side(-p.log_norm, -p.size - p.log_norm), strict=True)
+    yes, no = (_disagreement(*side) for side in sides)
+    return _split(multilabel_entropy(logits), yes + no)
 
 
 def regression_uncertainty(means: Data, log_scales: Data) -> Uncertainty:
@@ -93,7 +104,7 @@ def regression_uncertainty(means: Data, log_scales: Data) -> Uncertainty:
 @jax.jit
 def _regression(means: Array, log_scales: Array) -> Uncertainty:
     means, log_scales = jnp.broadcast_arrays(*promoted(means, log_scales))
-    aleatoric = jnp.exp(2 * log_scales).mean(0)
-    offsets = means - means[:1]  # Exact, where the mean of large numbers is not.
-    epistemic = jnp.square(offsets - offsets.mean(0, keepdims=True)).mean(0)
+    aleatoric = member_mean(jnp.exp(2 * log_scales))
+    offsets = means - member_mean(means)[None]  # Exact, but still off centre by the rounding of a large mean.
+    epistemic = member_mean(jnp.square(offsets - member_mean(offsets)[None]))
     return Uncertainty(aleatoric + epistemic, aleatoric, epistemic)

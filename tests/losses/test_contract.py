@@ -144,9 +144,7 @@ def test_one_trace_serves_new_values_and_bad_ones_give_nan(case):
     p, y = draw(case, 6, seed=1)
     jax.tree.leaves(p)[0][2] = np.nan
     value, gradient = both(p, y)
-    assert (
-        np.isnan(value) and np.isnan(jax.tree.leaves(gradient)[0][2]).any() or case.function is jo.joint_nll
-    )
+    assert np.isnan(jax.tree.leaves(gradient)[0][2]).any() or case.function is jo.joint_nll  # which is linear
     assert np.isnan(value)
     if case.bad_target is not None:
         p, y = draw(case, 6)

@@ -144,5 +144,4 @@ def test_equinox_stacks_and_whole_modules():
     fitted = jo.fit(objective, mlp, BATCH, jo.proximal(optax.adam(3e-2), objective), epochs=10).params
     solved = jo.minimize(objective, fitted, BATCH, max_steps=50).params
     assert objective(solved, BATCH) < objective(fitted, BATCH) < objective(mlp, BATCH) / 2
-    assert_same = np.testing.assert_allclose
-    assert_same(jo.chunked(objective, 100)(mlp, BATCH), objective(mlp, BATCH), rtol=1e-5)
+    np.testing.assert_allclose(jo.chunked(objective, 100)(mlp, BATCH), objective(mlp, BATCH), rtol=1e-5)

@@ -157,16 +157,16 @@ def test_the_stored_state_format():
         zeros_for(np.ones((1, 2))),
     )
     stored = {
-        "count": np.int32(1),
+        "pieces": np.int32(1),
         "gradient": {"0": np.float32(-1), "1": np.float32([-0.5, 0])},
         "weight": np.float32(1),
-        "inner": {"count": np.int32(8), "subgradient": {"b": None, "w": np.float32([0.25, 0])}, "inner": {}},
+        "inner": {"step": np.int32(8), "subgradient": {"b": None, "w": np.float32([0.25, 0])}, "inner": {}},
     }
     state = flax.serialization.from_bytes(
         optimizer.init(params), flax.serialization.msgpack_serialize(stored)
     )
     updates, state = optimizer.update(params, state, params, weight=1.0)
-    assert_close((updates["b"], state.inner.count), (-0.5, 9))
+    assert_close((updates["b"], state.inner.step), (-0.5, 9))
 
 
 def test_training_resumes_exactly_from_a_checkpoint():

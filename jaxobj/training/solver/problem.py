@@ -11,6 +11,7 @@ from jax import Array
 
 from jaxobj.inputs.arrays import Tree, promoted
 from jaxobj.inputs.trees import split_floats
+from jaxobj.objectives.model_loss import ModelLoss
 from jaxobj.objectives.objective import Objective
 from jaxobj.penalties.penalty import Penalty
 from jaxobj.penalties.shrinkage import Shrinkage
@@ -23,6 +24,9 @@ class Problem:
         floats, self._rest = split_floats(params)
         if not floats:
             raise ValueError("params holds no floating-point array to solve for. Start from jnp.zeros(...).")
+        if isinstance(objective.data, ModelLoss):
+            data, batch = objective.data.cleaned_once(batch)
+            objective = Objective(data, objective.penalty)
         self._objective, self._batch, self._kwargs = objective, batch, kwargs
         self._like = [promoted(x)[0] for x in floats]
         self.start = jnp.concatenate([x.ravel() for x in promoted(*floats)])
@@ -68,7 +72,7 @@ class Problem:
         # Without the strengths, a vmap over them does this work once.
         smooth = Objective(self._objective.data, Penalty(functions=self._objective.penalty.functions))
         gradient = jax.grad(functools.partial(self._value, smooth))
-        probes = np.random.default_rng(0).choice(np.int8([-1, 1]), (_PROBES, w.size))
+        probes = np.random.default_rng(0).choice(np.array([-1, 1], np.int8), (_PROBES, w.size))
 
         def refine(state: tuple) -> tuple:
             rounds, scale, _, _ = state
