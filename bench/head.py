@@ -46,9 +46,7 @@ def _case(tokens: int, features: int, classes: int, masked: float, dtype) -> Row
     rng = np.random.default_rng(0)
     hidden, kernel = (rng.standard_normal(s, np.float32) for s in [(tokens, features), (features, classes)])
     layer = jnp.asarray(hidden, dtype), jnp.asarray(kernel / np.float32(features**0.5), dtype)
-    labels = jnp.asarray(
-        np.where(rng.permutation(tokens) < masked * tokens, -100, rng.integers(classes, size=tokens))
-    )
+    labels = jnp.asarray(np.where(rng.permutation(tokens) < masked * tokens, -100, rng.integers(classes, size=tokens)))
     contenders = {
         OURS: jitted(jax.value_and_grad(_ours), layer, labels),
         "optax": jitted(jax.value_and_grad(_whole), layer, labels),

@@ -58,8 +58,6 @@ def interfaces(full: bool) -> Iterator[Row]:
         for way, fns in _ways(entry).items():
             narrow = jax.tree.map(lambda x: x.astype(jnp.bfloat16), p) if way == "bfloat16" else p
             args = jax.device_put((narrow, y, rng.random(shape[0]) < 0.7, rng.random(shape[0], np.float32)))
-            built = [
-                Contender(lambda f=f, a=args: f(*a)) if way == "eager" else jitted(f, *args) for f in fns
-            ]
+            built = [Contender(lambda f=f, a=args: f(*a)) if way == "eager" else jitted(f, *args) for f in fns]
             contenders = dict(zip((OURS, "jax"), built, strict=True))
             yield race("interfaces", f"{name} {shape}, {way}", contenders, tolerance=1e-2, rounds=5)

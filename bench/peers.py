@@ -63,9 +63,7 @@ def _mixture(rng, shape):
 
 
 def _smoothed(z, y):
-    return optax.losses.softmax_cross_entropy(
-        z, optax.losses.smooth_labels(jax.nn.one_hot(y, z.shape[-1]), 0.1)
-    )
+    return optax.losses.softmax_cross_entropy(z, optax.losses.smooth_labels(jax.nn.one_hot(y, z.shape[-1]), 0.1))
 
 
 def _kl(z, t):
@@ -90,9 +88,7 @@ def _tweedie(eta, y):
 
 
 def _mixture_nll(p, y):
-    return -jax.nn.logsumexp(
-        jax.nn.log_softmax(p[0]) + stats.norm.logpdf(y[..., None], p[1], jnp.exp(p[2])), -1
-    )
+    return -jax.nn.logsumexp(jax.nn.log_softmax(p[0]) + stats.norm.logpdf(y[..., None], p[1], jnp.exp(p[2])), -1)
 
 
 def _crps(p, y):
@@ -108,9 +104,7 @@ def _torch_focal(t, z, y):
 
 
 def _torch_kl(t, z, y):
-    return t.nn.functional.kl_div(
-        z.log_softmax(-1), y.log_softmax(-1), reduction="batchmean", log_target=True
-    )
+    return t.nn.functional.kl_div(z.log_softmax(-1), y.log_softmax(-1), reduction="batchmean", log_target=True)
 
 
 def _torch_log_cosh(t, z, y):
@@ -157,9 +151,7 @@ CORE = {
 }
 
 LIKELIHOODS = {
-    "laplace_nll": Entry(
-        jo.laplace_nll, lambda p, y: -stats.laplace.logpdf(y, p[0], jnp.exp(p[1])), _two_part
-    ),
+    "laplace_nll": Entry(jo.laplace_nll, lambda p, y: -stats.laplace.logpdf(y, p[0], jnp.exp(p[1])), _two_part),
     "student_t_nll": Entry(
         partial(jo.student_t_nll, df=4.0),
         lambda p, y: -stats.t.logpdf(y, 4.0, p[0], jnp.exp(p[1])),
@@ -184,9 +176,7 @@ LIKELIHOODS = {
 
 OTHERS = {
     "absolute_error": Entry(jo.absolute_error, lambda z, y: jnp.abs(z - y), _real, _torch("l1_loss")),
-    "pinball": Entry(
-        partial(jo.pinball, quantile=0.9), lambda z, y: jnp.maximum(0.9 * (y - z), 0.1 * (z - y)), _real
-    ),
+    "pinball": Entry(partial(jo.pinball, quantile=0.9), lambda z, y: jnp.maximum(0.9 * (y - z), 0.1 * (z - y)), _real),
     "hinge": Entry(jo.hinge, lambda z, y: optax.losses.hinge_loss(z, 2 * y - 1), _binary),
     "multilabel_cross_entropy": Entry(
         jo.multilabel_cross_entropy,

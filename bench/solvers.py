@@ -30,9 +30,7 @@ def _data(rows: int, columns: int, correlation: float = 0.0, spread: float = 0.0
 def _values(x, y, strengths, w):
     """The objective of each row of w, in float64."""
     w = np.asarray(w, float)
-    return np.logaddexp(0, -(2 * y[:, None] - 1) * (x.astype(float) @ w.T)).mean(0) + strengths * np.abs(
-        w
-    ).sum(1)
+    return np.logaddexp(0, -(2 * y[:, None] - 1) * (x.astype(float) @ w.T)).mean(0) + strengths * np.abs(w).sum(1)
 
 
 def _over_strengths(solve: Callable, x, y, strengths) -> Callable:
@@ -86,9 +84,7 @@ def _liblinear(x, y, strengths):
 
     def run(tolerance):
         options = dict(l1_ratio=1, solver="liblinear", tol=tolerance, fit_intercept=False, random_state=0)
-        return np.stack(
-            [LogisticRegression(C=1 / (s * len(y)), **options).fit(x, y).coef_[0] for s in strengths]
-        )
+        return np.stack([LogisticRegression(C=1 / (s * len(y)), **options).fit(x, y).coef_[0] for s in strengths])
 
     return run
 
@@ -120,8 +116,6 @@ def solvers(full: bool) -> Iterator[Row]:
         tall = _data(20000, 500)
         yield _case("one fit, 20000 x 500", *tall, [0.03], single)
         if full:
-            yield _case(
-                "path of 32, 20000 x 500", *tall, np.logspace(0, -2, 32), {"skglm": _skglm, "jaxopt": _jaxopt}
-            )
+            yield _case("path of 32, 20000 x 500", *tall, np.logspace(0, -2, 32), {"skglm": _skglm, "jaxopt": _jaxopt})
             yield _case("ill-conditioned, 5000 x 200", *_data(5000, 200, 0.99, 2), [1e-3], single)
             yield _case("wide, 500 x 10000", *_data(500, 10000), [0.2], single)

@@ -17,10 +17,7 @@ ADAM = optax.adam(1e-3)
 def _network(widths: list[int], rows: int):
     rng = np.random.default_rng(0)
     shapes = itertools.pairwise(widths)
-    params = [
-        {"w": rng.standard_normal(s, np.float32) / s[0] ** 0.5, "b": np.zeros(s[1], np.float32)}
-        for s in shapes
-    ]
+    params = [{"w": rng.standard_normal(s, np.float32) / s[0] ** 0.5, "b": np.zeros(s[1], np.float32)} for s in shapes]
     x, y = (
         rng.standard_normal((rows, widths[0]), np.float32),
         rng.integers(widths[-1], size=rows, dtype=np.int32),
@@ -68,9 +65,7 @@ def _thresholded(params, state, batch):
 def _chunks_by_hand(params, batch):
     @jax.checkpoint
     def piece(batch):
-        return optax.softmax_cross_entropy_with_integer_labels(_model(params, batch[0]), batch[1]).sum(
-            where=batch[2]
-        )
+        return optax.softmax_cross_entropy_with_integer_labels(_model(params, batch[0]), batch[1]).sum(where=batch[2])
 
     sums = jax.lax.map(piece, jax.tree.map(lambda x: x.reshape(8, -1, *x.shape[1:]), batch))
     return sums.sum() / batch.mask.sum() + _summed(jnp.abs)(params)
@@ -116,9 +111,7 @@ def steps(full: bool) -> Iterator[Row]:
                 continue
             contenders = dict(zip((OURS, "jax"), (jitted(*call) for call in pair), strict=True))
             same_state = name not in ("proximal step", "accumulate step")
-            yield race(
-                "steps", f"{name}, {size}", contenders, tolerance=1e-3 if same_state else None, rounds=7
-            )
+            yield race("steps", f"{name}, {size}", contenders, tolerance=1e-3 if same_state else None, rounds=7)
 
 
 def loops(full: bool) -> Iterator[Row]:

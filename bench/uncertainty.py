@@ -30,9 +30,7 @@ def _classification(z):
 
 def _multilabel(z):
     p = jax.nn.sigmoid(z).mean(0)
-    return _split(
-        (jax.scipy.special.entr(p) + jax.scipy.special.entr(1 - p)).sum(-1), _binary_entropy(z).mean(0)
-    )
+    return _split((jax.scipy.special.entr(p) + jax.scipy.special.entr(1 - p)).sum(-1), _binary_entropy(z).mean(0))
 
 
 def _regression(means, log_scales):

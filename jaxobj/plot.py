@@ -65,9 +65,7 @@ def losses(
         named = [(function_name(fn), fn) for fn in ([functions] if callable(functions) else functions)]
     axes = _new_axes(2) if ax is None else ax
     if np.shape(np.array(axes, dtype=object)) != (2,):
-        raise ValueError(
-            "ax must be a pair of axes, for the values and the gradients: plt.subplots(1, 2)[1]."
-        )
+        raise ValueError("ax must be a pair of axes, for the values and the gradients: plt.subplots(1, 2)[1].")
     grid, labels = jnp.linspace(*span, 401), {}
     for (name, fn), style in zip(named, _styles(), strict=False):
         values, slopes = jax.vmap(jax.value_and_grad(lambda p, fn=fn: fn(p, target)))(grid)
@@ -93,9 +91,7 @@ def history(runs: Fit | Data | Mapping[str, Fit | Data], *, ax: Axes | None = No
     return _finish(ax, "step", "objective", labels)
 
 
-def path(
-    strengths: Data, coefficients: Data, *, names: Sequence[str] | None = None, ax: Axes | None = None
-) -> Axes:
+def path(strengths: Data, coefficients: Data, *, names: Sequence[str] | None = None, ax: Axes | None = None) -> Axes:
     """Coefficients against penalty strength, with one row of `coefficients` for each strength.
 
     The ten that stay away from zero the longest are drawn in colour, and named.
@@ -114,9 +110,7 @@ def path(
     ax, labels = ax or _new_axes(), {}
     ax.plot(strengths, coefficients[:, ranked[_NAMED_PATHS:]], color="0.8", linewidth=0.8)
     for i, style in zip(ranked[:_NAMED_PATHS], _styles(), strict=False):
-        labels[ax.plot(strengths, coefficients[:, i], **style)[0]] = (
-            f"{i}" if names is None else list(names)[i]
-        )
+        labels[ax.plot(strengths, coefficients[:, i], **style)[0]] = f"{i}" if names is None else list(names)[i]
     ax.set_xscale("log")
     return _finish(ax, "penalty strength", "coefficient", labels, loc="center left", bbox_to_anchor=(1, 0.5))
 

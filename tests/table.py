@@ -49,9 +49,7 @@ def indices(rng, *shape):
 
 
 def distributions(rng, *shape):
-    return 2 * normal(rng, *shape, K), (rng.multinomial(16, [0.7, 0.1, 0.1, 0.1], shape) / 16).astype(
-        np.float32
-    )
+    return 2 * normal(rng, *shape, K), (rng.multinomial(16, [0.7, 0.1, 0.1, 0.1], shape) / 16).astype(np.float32)
 
 
 def located(rng, *shape):
@@ -154,9 +152,7 @@ def tweedie(m, y, power):
         return 2 * ((y * mp.log(y / mu) if y else 0) - y + mu)
     if p == 2:
         return 2 * (mp.log(mu / y) + y / mu - 1)
-    return 2 * (
-        max(y, 0) ** (2 - p) / ((1 - p) * (2 - p)) - y * mu ** (1 - p) / (1 - p) + mu ** (2 - p) / (2 - p)
-    )
+    return 2 * (max(y, 0) ** (2 - p) / ((1 - p) * (2 - p)) - y * mu ** (1 - p) / (1 - p) + mu ** (2 - p) / (2 - p))
 
 
 def crps(m, s, y):
@@ -271,18 +267,12 @@ TABLE = {
     "joint_nll-soft": Case(jo.joint_nll, lambda z, y: -dot(z, y), distributions, SOFT, 1),
     "brier": Case(jo.brier, brier, indices, CLASSES + LARGE_LOGITS, K),
     "brier-soft": Case(jo.brier, brier, distributions, SOFT, 1),
-    "laplace_nll": Case(
-        jo.laplace_nll, lambda m, s, y: abs(m - y) / mp.exp(s) + s + mp.log(2), located, SCALES
-    ),
+    "laplace_nll": Case(jo.laplace_nll, lambda m, s, y: abs(m - y) / mp.exp(s) + s + mp.log(2), located, SCALES),
     "student_t_nll": Case(
         partial(jo.student_t_nll, df=2.5), partial(student, df=2.5), located, (*SCALES, (1e25, 0, 0))
     ),
-    "student_t_nll-huge-df": Case(
-        partial(jo.student_t_nll, df=1e12), partial(student, df=1e12), located, SCALES
-    ),
-    "poisson_nll": Case(
-        jo.poisson_nll, lambda z, y: mp.exp(z) - y * z + mp.loggamma(y + 1), counts, COUNTS, -1, 1e-4
-    ),
+    "student_t_nll-huge-df": Case(partial(jo.student_t_nll, df=1e12), partial(student, df=1e12), located, SCALES),
+    "poisson_nll": Case(jo.poisson_nll, lambda z, y: mp.exp(z) - y * z + mp.loggamma(y + 1), counts, COUNTS, -1, 1e-4),
     "gamma_nll": Case(
         jo.gamma_nll,
         gamma,
@@ -351,13 +341,9 @@ def oracle_along(case, prediction, target, direction=None, order=0):
     h, weights = mp.mpf(10) ** -40, [{0: 1}, {1: 0.5, -1: -0.5}, {1: 1, 0: -2, -1: 1}][order]
 
     def at(i, t):
-        return case.oracle(
-            *(_nudged(_exact(x[i]), _exact(d[i]), t) for x, d in zip(leaves, steps, strict=True))
-        )
+        return case.oracle(*(_nudged(_exact(x[i]), _exact(d[i]), t) for x, d in zip(leaves, steps, strict=True)))
 
-    return np.array(
-        [float(sum(c * at(i, k * h) for k, c in weights.items()) / h**order) for i in range(len(target))]
-    )
+    return np.array([float(sum(c * at(i, k * h) for k, c in weights.items()) / h**order) for i in range(len(target))])
 
 
 def oracle_gradient(case, prediction, target, in_target=False):

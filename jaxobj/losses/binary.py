@@ -22,9 +22,7 @@ def binary_cross_entropy(
     >>> round(float(binary_cross_entropy(0.0, True)), 4)
     0.6931
     """
-    return _binary_cross_entropy(
-        logits, labels, label_smoothing=label_smoothing, positive_weight=positive_weight
-    )
+    return _binary_cross_entropy(logits, labels, label_smoothing=label_smoothing, positive_weight=positive_weight)
 
 
 @elementwise(labels=FRACTION, label_smoothing=FRACTION, positive_weight=NON_NEGATIVE)
@@ -75,9 +73,7 @@ def binary_focal(logits: Data, labels: Data, *, gamma: Data = 2.0, alpha: Data |
 
 
 @elementwise(labels=FRACTION, gamma=NON_NEGATIVE, alpha=FRACTION)
-def _binary_focal(
-    logits: Array, labels: Array, *, gamma: Array, alpha: Array | None = None
-) -> tuple[Array, ...]:
+def _binary_focal(logits: Array, labels: Array, *, gamma: Array, alpha: Array | None = None) -> tuple[Array, ...]:
     p = logistic(logits)
     agrees, disagrees = p.by_side(labels, 1 - labels)
     miss = disagrees * p.larger + agrees * p.smaller

@@ -52,9 +52,7 @@ def with_slopes(formula: Formula) -> Callable[..., Array]:
         result, slopes = value(*args), formula(*args)[1:]
         moving = [i for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)]
         changes = [
-            _along(slopes[i], tangents[i], result.ndim)
-            if i < len(slopes)
-            else by_autodiff(args, i, tangents[i])
+            _along(slopes[i], tangents[i], result.ndim) if i < len(slopes) else by_autodiff(args, i, tangents[i])
             for i in moving
         ]
         return result, functools.reduce(jnp.add, changes)

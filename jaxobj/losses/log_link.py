@@ -101,9 +101,7 @@ def _negative_binomial_nll(log_mean: Array, log_concentration: Array, counts: Ar
     d, log_y, constant = _against_count(log_mean, y)
     near = (jnp.abs(d) < 1) & (y > 0)
     small = jnp.where(near, d, 0)
-    excess = jnp.where(
-        near, y * complement * small * (1 + small * exp_remainder(small)), c * share - y * complement
-    )
+    excess = jnp.where(near, y * complement * small * (1 + small * exp_remainder(small)), c * share - y * complement)
 
     # With n = y + c, the loss is the deviance of y from n·share plus that of c from n·complement.
     log_n_over_larger = log1p_unit(jnp.where(y > c, c, y) / jnp.where(y > c, y, jnp.maximum(c, info.tiny)))

@@ -38,9 +38,7 @@ def _require_labels(logits: Data, labels: Data) -> None:
 
         _class_indices(shape[-1]).require("labels", labels, nan_passes=True, advice=PADDING_ADVICE)
     elif label_shape != shape:
-        mend = (
-            "Use labels.squeeze(-1)." if label_shape == (*shape[:-1], 1) else "Put classes on the last axis."
-        )
+        mend = "Use labels.squeeze(-1)." if label_shape == (*shape[:-1], 1) else "Put classes on the last axis."
         raise ValueError(
             f"labels have shape {label_shape}, but a prediction of shape {shape} needs class indices of shape "
             f"{shape[:-1]} or a distribution of shape {shape}. {mend}"
@@ -99,8 +97,7 @@ def is_label(scores: Array, labels: Array) -> Array:
     """True at each row's class index."""
     sharding = jax.typeof(scores).sharding
     return (
-        jax.lax.broadcasted_iota(jnp.int32, scores.shape, scores.ndim - 1, out_sharding=sharding)
-        == labels[..., None]
+        jax.lax.broadcasted_iota(jnp.int32, scores.shape, scores.ndim - 1, out_sharding=sharding) == labels[..., None]
     )
 
 

@@ -57,9 +57,7 @@ def _is_pair_of_data(item: Any) -> bool:
 def with_arrays(batch: Batch) -> Batch:
     """The batch with lists and table columns in its targets, mask and weights turned into arrays."""
     mask, weight = (x if x is None else as_array("mask or weight", x) for x in batch[2:])
-    inputs = jax.tree.map(
-        lambda x: x if is_array(x) or not hasattr(x, "__array__") else np.asarray(x), batch.inputs
-    )
+    inputs = jax.tree.map(lambda x: x if is_array(x) or not hasattr(x, "__array__") else np.asarray(x), batch.inputs)
     return Batch(inputs, as_arrays("targets", batch.targets), mask, weight)
 
 

@@ -21,9 +21,7 @@ def fold_keys(kwargs: dict[str, Any], number: Array) -> dict[str, Any]:
             return x
         if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
             return jnp.vectorize(lambda key: jax.random.fold_in(key, number))(x)
-        is_raw = (
-            x.dtype == jnp.uint32 and x.shape == (2,) and re.search("key|rng", jax.tree_util.keystr(path))
-        )
+        is_raw = x.dtype == jnp.uint32 and x.shape == (2,) and re.search("key|rng", jax.tree_util.keystr(path))
         return jax.random.fold_in(x, number) if is_raw else x
 
     return jax.tree.map_with_path(fold, kwargs)

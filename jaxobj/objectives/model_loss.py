@@ -46,9 +46,7 @@ class ModelLoss:
         return self._run(weighted_entries, Tiles.values, params, batch, kwargs)[0]
 
     def _predict(self, params: Tree, inputs: Tree, weights: Array | None, kwargs: dict[str, Any]) -> tuple:
-        output = self.model(
-            params, finite_where_masked(inputs, weights) if self.cleans_inputs else inputs, **kwargs
-        )
+        output = self.model(params, finite_where_masked(inputs, weights) if self.cleans_inputs else inputs, **kwargs)
         if not self.has_aux:
             return output, None
         if not isinstance(output, tuple) or isinstance(output, LinearHead) or len(output) != 2:
@@ -82,13 +80,9 @@ class ModelLoss:
             return finish(self.loss, prediction, targets, weights)
 
         assert self.chunk_size is not None
-        tiles = Tiles(
-            on_chunk, floats, list(map(jnp.asarray, rows)), weights, self.chunk_size, live_only=False
-        )
+        tiles = Tiles(on_chunk, floats, list(map(jnp.asarray, rows)), weights, self.chunk_size, live_only=False)
         targets = join(rows)[1]
-        if is_concrete(
-            targets
-        ):  # Inside the loop they are traced, so a bad one would give NaN and no reason.
+        if is_concrete(targets):  # Inside the loop they are traced, so a bad one would give NaN and no reason.
             jax.eval_shape(lambda prediction: finish(self.loss, prediction, targets, weights), predicted[0])
         return tiles
 
@@ -101,7 +95,5 @@ def _shapes_for(count: int, prediction: Tree) -> Tree:
         return jax.ShapeDtypeStruct((count, *shape[1:]) if by_row and shape else shape, jnp.result_type(x))
 
     if isinstance(prediction, LinearHead):
-        return LinearHead(
-            struct(prediction.hidden), *jax.tree.map(lambda x: struct(x, False), prediction[1:])
-        )
+        return LinearHead(struct(prediction.hidden), *jax.tree.map(lambda x: struct(x, False), prediction[1:]))
     return jax.tree.map(struct, prediction)

@@ -65,9 +65,7 @@ class Objective:
         data, shown = self.data, [function_name(self.data.model), function_name(self.data.loss)]
         shown += [f"penalty={self.penalty}"] * bool(self.penalty.terms or self.penalty.functions)
         defaults = {"reduction": "mean", "has_aux": False, "axis_name": None}
-        shown += [
-            f"{key}={getattr(data, key)!r}" for key, usual in defaults.items() if getattr(data, key) != usual
-        ]
+        shown += [f"{key}={getattr(data, key)!r}" for key, usual in defaults.items() if getattr(data, key) != usual]
         text = f"objective({', '.join(shown)})"
         return text if data.chunk_size is None else f"chunked({text}, {data.chunk_size})"
 
@@ -113,9 +111,7 @@ def objective(
             'per example, use jo.reduce_loss(..., reduction="none").'
         )
     if not callable(model) or not callable(loss):
-        raise TypeError(
-            "model and loss must be functions: model(params, inputs) and loss(prediction, target)."
-        )
+        raise TypeError("model and loss must be functions: model(params, inputs) and loss(prediction, target).")
     return Objective(ModelLoss(model, loss, reduction, has_aux, axis_name), as_penalty(penalty))
 
 
@@ -129,9 +125,7 @@ def penalized(fn: Callable[..., Array], penalty: Penalty | Callable[[Tree], Arra
     if isinstance(fn, Objective):
         return Objective(fn.data, fn.penalty + as_penalty(penalty))
     if not callable(fn):
-        raise TypeError(
-            f"An objective is a function (params, batch) -> scalar, but got a {type(fn).__name__}."
-        )
+        raise TypeError(f"An objective is a function (params, batch) -> scalar, but got a {type(fn).__name__}.")
     return Objective(fn, as_penalty(penalty))
 
 
@@ -163,7 +157,5 @@ def chunked(objective: Objective, size: int) -> Objective:
     """
     data = model_loss_of(objective, "chunked")
     if data.has_aux:
-        raise ValueError(
-            "chunked cannot combine the aux of several chunks. Use has_aux=False, or jo.accumulate."
-        )
+        raise ValueError("chunked cannot combine the aux of several chunks. Use has_aux=False, or jo.accumulate.")
     return Objective(dataclasses.replace(data, chunk_size=require_count("size", size)), objective.penalty)

@@ -92,9 +92,7 @@ class Penalty:
             chosen = list(self._chosen(params))
             arrays = {i: x for i, x in enumerate(jax.tree.leaves(params)) if any(f[i] for _, f in chosen)}
             places = tuple(tuple(np.flatnonzero(flags).tolist()) for _, flags in chosen)
-            terms = [
-                dataclasses.replace(term, select=weights) for term in self.terms
-            ]  # A key for jit's cache.
+            terms = [dataclasses.replace(term, select=weights) for term in self.terms]  # A key for jit's cache.
             values.append(_value(terms, places, arrays))
         return functools.reduce(jnp.add, promoted(*values)) if values else jnp.zeros((), jnp.float32)
 
@@ -166,8 +164,7 @@ def _value(terms: list[_Term], places: tuple[tuple[int, ...], ...], arrays: dict
     """The sum of terms that each take the arrays at their `places`."""
     arrays = dict(zip(arrays, promoted(*arrays.values()), strict=True))
     sizes = [
-        functools.reduce(jnp.add, [term.size(arrays[i]) for i in at])
-        for term, at in zip(terms, places, strict=True)
+        functools.reduce(jnp.add, [term.size(arrays[i]) for i in at]) for term, at in zip(terms, places, strict=True)
     ]
     values = [term.checked_strength(size.dtype) * size for term, size in zip(terms, sizes, strict=True)]
     return functools.reduce(jnp.add, values)
@@ -176,9 +173,7 @@ def _value(terms: list[_Term], places: tuple[tuple[int, ...], ...], arrays: dict
 def _as_scalar(fn: Callable[[Tree], Array], params: Tree) -> Array:
     value = fn(params)
     if np.ndim(value):
-        raise ValueError(
-            f"The penalty {function_name(fn)} returned shape {np.shape(value)}. Sum it to a scalar."
-        )
+        raise ValueError(f"The penalty {function_name(fn)} returned shape {np.shape(value)}. Sum it to a scalar.")
     return value
 
 
@@ -188,9 +183,7 @@ def as_penalty(penalty: Penalty | Callable[[Tree], Array] | None) -> Penalty:
     if penalty is None:
         return Penalty()
     if not callable(penalty) or penalty in (l1, l2, elastic_net, group_lasso):
-        raise TypeError(
-            f"A penalty is jo.l2(0.01) or the like, or a function of params, but got {penalty!r}."
-        )
+        raise TypeError(f"A penalty is jo.l2(0.01) or the like, or a function of params, but got {penalty!r}.")
     return Penalty(functions=(penalty,))
 
 

@@ -52,9 +52,7 @@ def _spread(flags: Tree, params: Tree) -> list[bool]:
     try:
         return jax.tree.leaves(jax.tree.broadcast(flags, params))
     except ValueError as error:
-        raise ValueError(
-            f"The tree given by select must have the structure of the parameters. {error}"
-        ) from None
+        raise ValueError(f"The tree given by select must have the structure of the parameters. {error}") from None
 
 
 def name_of(select: Select) -> str:

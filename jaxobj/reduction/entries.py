@@ -48,11 +48,7 @@ def _wide(x: Data, dtype: Any) -> Any:
 
 
 def _cast(x: Data, dtype: Any) -> Array:
-    return (
-        x
-        if isinstance(x, Array) and x.dtype == dtype and not jax.typeof(x).weak_type
-        else jnp.asarray(x, dtype)
-    )
+    return x if isinstance(x, Array) and x.dtype == dtype and not jax.typeof(x).weak_type else jnp.asarray(x, dtype)
 
 
 def _converted(x: Data, dtype: Any) -> Data:
@@ -62,9 +58,7 @@ def _converted(x: Data, dtype: Any) -> Data:
 
 
 def _described(prediction: Tree, target: Tree) -> str:
-    return "The prediction has shape {} and the target {}".format(
-        *jax.tree.map(np.shape, (prediction, target))
-    )
+    return "The prediction has shape {} and the target {}".format(*jax.tree.map(np.shape, (prediction, target)))
 
 
 def _refuse_spare_axis(loss: Loss, prediction: Tree, target: Tree) -> None:

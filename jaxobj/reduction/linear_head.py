@@ -35,11 +35,7 @@ class LinearHead(NamedTuple):
         dtype = working_dtype(hidden, kernel)
         operand = hidden.dtype if hidden.dtype == kernel.dtype and is_floating(hidden) else dtype
         logits = _product(hidden.astype(operand), kernel.astype(operand))
-        return (
-            logits
-            if bias is None
-            else logits + jax.lax.expand_dims(bias.astype(dtype), range(logits.ndim - 1))
-        )
+        return logits if bias is None else logits + jax.lax.expand_dims(bias.astype(dtype), range(logits.ndim - 1))
 
 
 def _checked(head: LinearHead) -> LinearHead:

@@ -21,9 +21,7 @@ def first_live(x: Array, live: Array) -> Array:
         here = live.any(tuple(range(1, live.ndim)))
         first = jnp.where(here, jnp.arange(length, dtype=jnp.int32), length - 1).min()
         live = (live & leading(jnp.arange(length, dtype=jnp.int32) == first, live.ndim)).any(0)
-        index.append(
-            jnp.stack([first, first])
-        )  # XLA would make one index a slice, and gather all shards for it.
+        index.append(jnp.stack([first, first]))  # XLA would make one index a slice, and gather all shards for it.
     sharding = jax.typeof(x).sharding
     spec = PartitionSpec(None, *sharding.spec[len(index) :])
     pair = x.at[tuple(index)].get(mode="promise_in_bounds", out_sharding=sharding.update(spec=spec))
@@ -74,9 +72,7 @@ def _gated(x: Data, live: Array) -> Data:
 def masked_call(loss: Callable[[Tree, Tree], Array], prediction: Tree, target: Tree, live: Array) -> Array:
     """The loss's values, in which masked entries are arbitrary but pass no derivative on."""
     if is_concrete(live) and np.any(live):
-        target = jax.tree.map(
-            lambda x: _filled_on_host(x, live) if is_concrete(x) else _filled(x, live), target
-        )
+        target = jax.tree.map(lambda x: _filled_on_host(x, live) if is_concrete(x) else _filled(x, live), target)
         return loss(_filled(prediction, live), target)
 
     live = jnp.asarray(live)

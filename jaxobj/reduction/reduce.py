@@ -40,11 +40,7 @@ def reduce_loss(
 
 
 def _in_tiles(prediction: Tree) -> bool:
-    return (
-        isinstance(prediction, LinearHead)
-        and np.ndim(prediction.hidden) > 1
-        and np.size(prediction.hidden) > 0
-    )
+    return isinstance(prediction, LinearHead) and np.ndim(prediction.hidden) > 1 and np.size(prediction.hidden) > 0
 
 
 def _whole(prediction: Tree) -> Tree:

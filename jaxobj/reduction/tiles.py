@@ -168,8 +168,7 @@ class Tiles:
 
                 value, new = jax.value_and_grad(of)({k: flat[k] for k in moving})
                 return {
-                    k: g + widened(new[k]) if k < first_by_row else add(g, new[k])
-                    for k, g in gradients.items()
+                    k: g + widened(new[k]) if k < first_by_row else add(g, new[k]) for k, g in gradients.items()
                 }, value
 
             zeros = {k: jnp.zeros_like(widened(leaves[k]) if k < first_by_row else leaves[k]) for k in moving}
@@ -181,19 +180,13 @@ class Tiles:
             return sum_and_gradients(leaves, [])[0]
 
         def rule(leaves: tuple, tangents: tuple) -> tuple[Array, Array]:
-            moving = [
-                k
-                for k, t in enumerate(tangents)
-                if is_floating(leaves[k]) and not isinstance(t, SymbolicZero)
-            ]
+            moving = [k for k, t in enumerate(tangents) if is_floating(leaves[k]) and not isinstance(t, SymbolicZero)]
             value, gradients = sum_and_gradients(leaves, moving)
             weights, change = jax.tree.unflatten(structure, leaves).weights, jnp.zeros_like(value)
             for k, gradient in gradients.items():
                 tangent = tangents[k]
                 if k >= first_by_row and weights is not None:  # Padding's tangent may be NaN.
-                    tangent = kept(
-                        leading(live_rows(weights), tangent.ndim) & jnp.isfinite(leaves[k]), tangent, 0
-                    )
+                    tangent = kept(leading(live_rows(weights), tangent.ndim) & jnp.isfinite(leaves[k]), tangent, 0)
                 change += (widened(gradient) * widened(tangent)).sum().astype(dtype)
             return value, change
 

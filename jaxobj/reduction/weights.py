@@ -9,6 +9,7 @@ from jax import Array
 from jaxobj.inputs.arrays import Data, as_array, leading, on_host_if_concrete, promoted, working_dtype
 from jaxobj.inputs.domains import NON_NEGATIVE, Domain, nan_unless
 from jaxobj.numerics.devices import kept
+from jaxobj.numerics.sums import total
 
 _ZERO_OR_ONE = Domain(lambda x: (x == 0) | (x == 1), "boolean, or 0 and 1")
 
@@ -34,9 +35,7 @@ def entry_weights(mask: Data | None, weight: Data | None) -> Data | None:
         weights: Data = np.where(mask, weight, 0)
         NON_NEGATIVE.require("weight", weights)
         return weights
-    weights = kept(
-        (mask != 0) & (weight != 0), weight, 0
-    )  # At weight 0 there is no derivative in the weight.
+    weights = kept((mask != 0) & (weight != 0), weight, 0)  # At weight 0 there is no derivative in the weight.
     return nan_unless(_ZERO_OR_ONE.contains(mask) & NON_NEGATIVE.contains(weights), weights)
 
 
@@ -59,11 +58,7 @@ def lined_up(weights: Array, shape: tuple[int, ...]) -> Array:
             f"mask or weight has shape {weights.shape}, which does not line up with the leading axes of {shape}. "
             "Give one for each row or each entry of the loss. For class weights, pass class_weights[labels]."
         )
-    return (
-        weights
-        if weights.shape == shape[: weights.ndim]
-        else jnp.broadcast_to(weights, shape[: weights.ndim])
-    )
+    return weights if weights.shape == shape[: weights.ndim] else jnp.broadcast_to(weights, shape[: weights.ndim])
 
 
 def weight_total(weights: Array | None, shape: tuple[int, ...], like: Array) -> Array:
@@ -71,4 +66,4 @@ def weight_total(weights: Array | None, shape: tuple[int, ...], like: Array) -> 
     if weights is None:
         return jnp.asarray(float(math.prod(shape)), like.dtype)
     _, weights = promoted(like, lined_up(weights, shape))
-    return weights.sum() * float(math.prod(shape[weights.ndim :]))
+    return total(weights) * float(math.prod(shape[weights.ndim :]))

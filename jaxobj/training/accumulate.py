@@ -61,9 +61,7 @@ def accumulate(
                 "weight=objective.terms(params, batch).weight)."
             )
         if repeats_penalty and params is None:
-            raise ValueError(
-                "Accumulating a penalised sum needs the parameters: call update(grads, state, params)."
-            )
+            raise ValueError("Accumulating a penalised sum needs the parameters: call update(grads, state, params).")
         weight = weight if is_mean else 1.0
         NON_NEGATIVE.require("weight", weight)
         weight = jnp.asarray(weight, state.weight.dtype)
@@ -87,9 +85,7 @@ def accumulate(
                 whole = [jnp.where(state.weight == 0, g, mean) for g, mean in zip(wide, means, strict=True)]
             whole = [g.astype(piece.dtype) for g, piece in zip(whole, pieces, strict=True)]
             updates, inner_state = inner.update(rest.join(whole), state.inner, params, **extra)
-            return updates, jax.tree.map(jnp.zeros_like, state._replace(inner=None))._replace(
-                inner=inner_state
-            )
+            return updates, jax.tree.map(jnp.zeros_like, state._replace(inner=None))._replace(inner=inner_state)
 
         # The optimizer may widen its state on first use, and both branches must agree on types.
         updates, after = jax.eval_shape(apply, state)

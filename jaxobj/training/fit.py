@@ -117,9 +117,7 @@ def _all_finite(floats: list[Array]) -> bool:
     return all(np.isfinite(x).all() for x in jax.device_get(floats))
 
 
-def _failure(
-    optimizer: Any, setup: Setup, windows: list[Window], history: list, values: np.ndarray
-) -> NonFiniteLoss:
+def _failure(optimizer: Any, setup: Setup, windows: list[Window], history: list, values: np.ndarray) -> NonFiniteLoss:
     """Replay the last steps to find the last good parameters, so that no step has to keep a copy."""
     bad = int(np.isfinite(values).argmin())
     steps = [(window, i) for window in windows[:-1] for i in range(window.length)]

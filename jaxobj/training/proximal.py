@@ -44,9 +44,7 @@ def proximal(
     [0.0]
     """
     if not isinstance(objective, Objective):
-        raise TypeError(
-            "proximal reads the penalty from jo.objective(...) or jo.penalized(fn, penalty). Pass one."
-        )
+        raise TypeError("proximal reads the penalty from jo.objective(...) or jo.penalized(fn, penalty). Pass one.")
     if averaging is not None:
         Domain(lambda x: (x > 0) & (x <= 1), "above 0 and at most 1").require("averaging", averaging)
     inner = optax.with_extra_args_support(optimizer)
@@ -55,13 +53,9 @@ def proximal(
         leaves, structure = jax.tree.flatten(params)
         pairs = zip(objective.penalty.per_leaf(params), leaves, strict=True)
         subgradient = [p.kink_gradient(*promoted(w)) if p.kinks else None for p, w in pairs]
-        return ProximalState(
-            jnp.zeros((), jnp.int32), jax.tree.unflatten(structure, subgradient), inner.init(params)
-        )
+        return ProximalState(jnp.zeros((), jnp.int32), jax.tree.unflatten(structure, subgradient), inner.init(params))
 
-    def update(
-        grads: Tree, state: ProximalState, params: Tree = None, **extra: Any
-    ) -> tuple[Tree, ProximalState]:
+    def update(grads: Tree, state: ProximalState, params: Tree = None, **extra: Any) -> tuple[Tree, ProximalState]:
         if params is None:
             raise ValueError("proximal needs the parameters: call update(grads, state, params).")
         if "value_fn" in extra:
@@ -76,9 +70,7 @@ def proximal(
             s = subgradient[i]
             pulls[i] = pulls[i].astype(s.dtype) + jnp.where(leaves[i] == 0, s, 0)
             given[i] = pulls[i].astype(given[i].dtype)
-        updates, inner_state = inner.update(
-            jax.tree.unflatten(structure, given), state.inner, params, **extra
-        )
+        updates, inner_state = inner.update(jax.tree.unflatten(structure, given), state.inner, params, **extra)
 
         count, updates = optax.safe_increment(state.step), structure.flatten_up_to(updates)
         for i in sparse:

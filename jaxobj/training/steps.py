@@ -53,9 +53,7 @@ def step(optimizer: Any, setup: Setup, carry: Carry, batch: Any) -> tuple[Carry,
         return objective.total(terms), terms.weight
 
     (value, weight), grads = jax.value_and_grad(value_of, has_aux=True)(carry.floats)
-    extra = (
-        {"value": value, "weight": weight} if isinstance(carry.state, AccumulateState) else {"value": value}
-    )
+    extra = {"value": value, "weight": weight} if isinstance(carry.state, AccumulateState) else {"value": value}
     params, grads = setup.rest.alone(carry.floats), setup.rest.alone(grads)
     updates, state = optax.with_extra_args_support(optimizer).update(grads, carry.state, params, **extra)
     return Carry(jax.tree.leaves(optax.apply_updates(params, updates)), state, carry.step + 1), value
@@ -85,9 +83,7 @@ class StreamSteps:
             carry, value = self._step(carry, batch)
             batches.append(batch)
             values.append(value)
-        window = Window(
-            start, len(batches), batches.__getitem__, lambda: np.array([v.item() for v in values])
-        )
+        window = Window(start, len(batches), batches.__getitem__, lambda: np.array([v.item() for v in values]))
         return (carry, window) if batches else None
 
 
@@ -136,9 +132,7 @@ class ArraySteps:
 
     def _shuffled(self) -> np.ndarray:
         order = self._shuffler.permutation(self._count).astype(np.int32)
-        return np.concatenate([order, ~order[: -self._count % self._size]]).reshape(
-            self._per_epoch, self._size
-        )
+        return np.concatenate([order, ~order[: -self._count % self._size]]).reshape(self._per_epoch, self._size)
 
     def send(self, start: Carry, length: int) -> tuple[Carry, Window] | None:
         if not self._left:

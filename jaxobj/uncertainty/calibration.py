@@ -30,9 +30,7 @@ class Reliability(NamedTuple):
 
     @property
     def error(self) -> Array:
-        return weighted_mean(
-            (self.weight * jnp.abs(self.accuracy - self.confidence)).sum(), self.weight.sum()
-        )
+        return weighted_mean((self.weight * jnp.abs(self.accuracy - self.confidence)).sum(), self.weight.sum())
 
 
 @labelled()
@@ -50,9 +48,7 @@ def _correct(logits: Array, labels: Array) -> tuple[Array, ...]:
 
 def reliability(logits: Data, labels: Data, bins: int, mask: Data | None, weight: Data | None) -> Reliability:
     weights = entry_weights(mask, weight)
-    confidence, correct = (
-        loss_entries(kernel, logits, labels, weights) for kernel in (_confidence, _correct)
-    )
+    confidence, correct = (loss_entries(kernel, logits, labels, weights) for kernel in (_confidence, _correct))
     return _binned(confidence, correct, weights, require_count("bins", bins))
 
 

@@ -26,17 +26,13 @@ class Uncertainty(NamedTuple):
         if not is_concrete(self):
             return "Uncertainty(<traced>)"
         means = ", ".join(f"{name}={np.mean(x):.4g}" for name, x in self._asdict().items())
-        return (
-            f"Uncertainty({means}{f', averaged over {np.shape(self.total)}' if np.ndim(self.total) else ''})"
-        )
+        return f"Uncertainty({means}{f', averaged over {np.shape(self.total)}' if np.ndim(self.total) else ''})"
 
 
 def _members(name: str, x: Data, *axes: str) -> Data:
     x = as_array(name, x)
     if np.ndim(x) < len(axes) or not len(x):
-        raise ValueError(
-            f"{name} has shape {np.shape(x)}, but needs ({', ..., '.join(axes)}). Stack the members."
-        )
+        raise ValueError(f"{name} has shape {np.shape(x)}, but needs ({', ..., '.join(axes)}). Stack the members.")
     return x
 
 

@@ -105,9 +105,7 @@ def test_second_derivatives_at_zero():
 def test_low_precision_and_integers():
     assert jo.reduce_loss(jo.squared_error, np.float16([300, 0, 0, 0]), np.zeros(4, np.float16)) == 22500
     assert jo.cross_entropy(jnp.array([20, 16], jnp.bfloat16), 0) == pytest.approx(0.018150, rel=1e-4)
-    assert float(jax.grad(jo.binary_cross_entropy)(jnp.bfloat16(8), f32(0.999))) == pytest.approx(
-        6.6e-4, rel=1e-2
-    )
+    assert float(jax.grad(jo.binary_cross_entropy)(jnp.bfloat16(8), f32(0.999))) == pytest.approx(6.6e-4, rel=1e-2)
     assert jo.absolute_error(np.uint8(10), np.uint8(200)) == 190
     assert jo.absolute_error(np.zeros(1), np.array([2**40])) == 2.0**40
 
@@ -229,11 +227,7 @@ def test_entropies_and_posterior_against_mpmath(z):
         atol=1e-30,
     )
     value, gradient = jax.value_and_grad(jo.multilabel_entropy)(f32(z[:1]))
-    assert_close(
-        (value, gradient[0]), (float(binary(mp.mpf(exact[0]))), float(mp.diff(binary, exact[0]))), atol=1e-30
-    )
+    assert_close((value, gradient[0]), (float(binary(mp.mpf(exact[0]))), float(mp.diff(binary, exact[0]))), atol=1e-30)
     prior = f32([-1, -2, -0.5])
-    expected = [
-        float(mp.log(p)) for p in softmax([mp.mpf(a) + b for a, b in zip(exact, prior.tolist(), strict=True)])
-    ]
+    expected = [float(mp.log(p)) for p in softmax([mp.mpf(a) + b for a, b in zip(exact, prior.tolist(), strict=True)])]
     np.testing.assert_allclose(jo.log_posterior(f32(z), prior), expected, rtol=1e-5)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from flax import nnx
+import pytest
 from sklearn.datasets import load_digits
 
 import jaxobj as jo
@@ -28,9 +28,7 @@ def train(model, params, stats):
 
     @jax.jit
     def step(params, state, stats, key):
-        (value, stats), grads = jax.value_and_grad(objective, has_aux=True)(
-            params, BATCH, stats=stats, key=key
-        )
+        (value, stats), grads = jax.value_and_grad(objective, has_aux=True)(params, BATCH, stats=stats, key=key)
         updates, state = optimizer.update(grads, state, params)
         return optax.apply_updates(params, updates), state, stats, value
 
@@ -77,7 +75,10 @@ def test_linen_attention_stacks_and_partitioning():
     assert taken(params) == {f"attention/{name}/kernel" for name in ("query", "key", "value", "out")}
 
 
+@pytest.mark.xfail(jax.__version_info__ >= (0, 12), raises=ImportError, reason="NNX 0.12 imports JAX internals")
 def test_nnx():
+    from flax import nnx
+
     class Net(nnx.Module):
         def __init__(self, rngs):
             self.hidden, self.out = nnx.Linear(64, 32, rngs=rngs), nnx.Linear(32, 10, rngs=rngs)
@@ -94,9 +95,7 @@ def test_nnx():
     graph, params, stats = nnx.split(net, nnx.Param, nnx.BatchStat)
     for tree in params, nnx.state(net), net:
         assert taken(tree) == {"hidden/kernel/value", "out/kernel/value"}
-    assert (
-        jo.l2(1, select="*/kernel")(params) == jo.l2(1, select="*/kernel/value")(params) == jo.l2(1)(params)
-    )
+    assert jo.l2(1, select="*/kernel")(params) == jo.l2(1, select="*/kernel/value")(params) == jo.l2(1)(params)
     assert taken(nnx.state(nnx.LoRA(4, 2, 4, rngs=nnx.Rngs(0)))) == {"lora_a/value", "lora_b/value"}
     train(model, params, stats)
 

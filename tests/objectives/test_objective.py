@@ -96,9 +96,7 @@ def test_lbfgs_and_a_vmap_over_strengths_reach_scikit_learns_ridge():
 
 def test_objectives_are_static_arguments_and_are_traced_once():
     traces = []
-    objective = jo.objective(
-        lambda p, x: traces.append(1) or linear(p, x), jo.huber, penalty=jo.l1(jnp.ones(()))
-    )
+    objective = jo.objective(lambda p, x: traces.append(1) or linear(p, x), jo.huber, penalty=jo.l1(jnp.ones(())))
     call = jax.jit(lambda objective, batch: objective(PARAMS, batch), static_argnums=0)
     assert call(objective, (X, Y)) != call(objective, (X, -Y)) and len(traces) == 1
 

@@ -30,9 +30,7 @@ def taken(params, select=jo.weights):
 )
 def test_values_and_gradients_with_zero_at_the_kinks(penalty, value, gradient):
     params = {"w": W, "b": np.ones(2)}
-    assert_close(
-        jax.jit(jax.value_and_grad(penalty))(params), (value, {"w": np.array(gradient), "b": np.zeros(2)})
-    )
+    assert_close(jax.jit(jax.value_and_grad(penalty))(params), (value, {"w": np.array(gradient), "b": np.zeros(2)}))
     assert np.isfinite(jax.hessian(penalty)(params)["w"]["w"]).all()
 
 
@@ -143,6 +141,5 @@ def test_reprs_are_short():
     assert repr(penalty) == "l1(0.1) + group_lasso(2, axis=0, select='w')"
     objective = jo.objective(jnp.dot, partial(jo.huber, delta=2.0), penalty=jo.l2(1), reduction="sum")
     assert (
-        repr(jo.chunked(objective, 8))
-        == "chunked(objective(dot, huber(delta=2), penalty=l2(1), reduction='sum'), 8)"
+        repr(jo.chunked(objective, 8)) == "chunked(objective(dot, huber(delta=2), penalty=l2(1), reduction='sum'), 8)"
     )

@@ -46,21 +46,15 @@ def test_masks_and_weights_line_up_with_leading_axes(call):
         (dict(weight=2.0), np.full((3, 3), 2)),
         (dict(weight=weight, mask=mask), weight[:, None] * mask),
     ]:
-        for reduction, expected in dict(
-            none=w * p**2, sum=(w * p**2).sum(), mean=np.average(p**2, weights=w)
-        ).items():
+        for reduction, expected in dict(none=w * p**2, sum=(w * p**2).sum(), mean=np.average(p**2, weights=w)).items():
             assert_close(
                 call(partial(jo.reduce_loss, jo.squared_error, reduction=reduction))(p, y, **options),
                 expected,
             )
 
 
-@pytest.mark.parametrize(
-    "nest", [jax.grad, lambda f: jax.jit(jax.grad(f)), lambda f: jax.grad(jax.jit(f)), jax.jacfwd]
-)
-@pytest.mark.parametrize(
-    "mask, expected", [([False, True, True], np.log(2 * 3 * 5 * 7) / 2), ([False] * 3, 0)]
-)
+@pytest.mark.parametrize("nest", [jax.grad, lambda f: jax.jit(jax.grad(f)), lambda f: jax.grad(jax.jit(f)), jax.jacfwd])
+@pytest.mark.parametrize("mask, expected", [([False, True, True], np.log(2 * 3 * 5 * 7) / 2), ([False] * 3, 0)])
 def test_closed_over_parameters_see_only_valid_stand_ins(nest, mask, expected):
     def value(a, p, y, mask):
         return jo.reduce_loss(lambda p, y: a * (jnp.log(p) + jnp.log(y)), p, y, mask=mask)

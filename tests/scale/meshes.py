@@ -5,9 +5,7 @@ import jax
 import pytest
 from jax.sharding import AxisType
 
-each_axis_type = pytest.mark.parametrize(
-    "axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"]
-)
+each_axis_type = pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
 
 
 def mesh_of(axis_type):

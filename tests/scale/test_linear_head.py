@@ -66,13 +66,9 @@ def test_eagerly_without_mask_or_bias_and_in_each_reduction():
     assert_close(tiled(head, LABELS, None), values.mean())
     assert_close(tiled(head, LABELS, MASK, reduction="sum"), (values * MASK).sum())
     assert_close(tiled(head, LABELS, MASK, reduction="none"), values * MASK)
-    found = jax.grad(lambda head: tiled(head, PADDED[1], MASK, reduction="none").sum() / MASK.sum())(
-        PADDED[0]
-    )
+    found = jax.grad(lambda head: tiled(head, PADDED[1], MASK, reduction="none").sum() / MASK.sum())(PADDED[0])
     assert_close(found, jax.grad(by_hand)(HEAD))
-    assert not any(
-        x.any() for x in jax.tree.leaves(jax.jit(jax.value_and_grad(tiled))(*PADDED, MASK & False))
-    )
+    assert not any(x.any() for x in jax.tree.leaves(jax.jit(jax.value_and_grad(tiled))(*PADDED, MASK & False)))
 
 
 def test_tied_embeddings_a_closed_over_value_and_chunks():
@@ -81,9 +77,7 @@ def test_tied_embeddings_a_closed_over_value_and_chunks():
             return predict(jo.LinearHead(params["table"][tokens], params["table"].T))
 
         objective = jo.objective(model, lambda z, y: jo.cross_entropy(z / params["temperature"], y))
-        return (jo.chunked(objective, size) if size else objective)(
-            params, jo.Batch(LABELS[::-1], PADDED[1], MASK)
-        )
+        return (jo.chunked(objective, size) if size else objective)(params, jo.Batch(LABELS[::-1], PADDED[1], MASK))
 
     params, both = (
         {"table": HEAD.kernel.T, "temperature": 1.5},
@@ -108,9 +102,7 @@ def test_vmap_forward_mode_and_hessians():
 
     small, labels = jo.LinearHead(HEAD.hidden[:2], *HEAD[1:]), LABELS[:2]
     found = jax.jit(partial(derivatives, lambda head: tiled(head, labels, MASK[:2])))(small)
-    assert_close(
-        found, jax.jit(partial(derivatives, partial(by_hand, labels=labels, weight=MASK[:2])))(small), 3e-5
-    )
+    assert_close(found, jax.jit(partial(derivatives, partial(by_hand, labels=labels, weight=MASK[:2])))(small), 3e-5)
     masks = np.stack([MASK, ~MASK])
     assert_close(
         jax.jit(jax.vmap(tiled, (None, None, 0)))(HEAD, LABELS, masks),
@@ -142,19 +134,13 @@ def test_masked_tokens_cost_no_tiles():
 
 
 def shapes(tokens, hidden, classes, dtype=np.float32):
-    head = jo.LinearHead(
-        jax.ShapeDtypeStruct((tokens, hidden), dtype), jax.ShapeDtypeStruct((hidden, classes), dtype)
-    )
+    head = jo.LinearHead(jax.ShapeDtypeStruct((tokens, hidden), dtype), jax.ShapeDtypeStruct((hidden, classes), dtype))
     return head, jax.ShapeDtypeStruct((tokens,), np.int32), jax.ShapeDtypeStruct((tokens,), bool)
 
 
 def test_memory_is_flat_in_the_tokens():
     few, many = (
-        jax.jit(jax.value_and_grad(tiled))
-        .lower(*shapes(n, 128, 32768))
-        .compile()
-        .memory_analysis()
-        .temp_size_in_bytes
+        jax.jit(jax.value_and_grad(tiled)).lower(*shapes(n, 128, 32768)).compile().memory_analysis().temp_size_in_bytes
         for n in (4096, 40960)
     )
     assert many < 1.02 * few and few < 4096 * 32768 * 4 / 4

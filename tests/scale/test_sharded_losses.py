@@ -32,9 +32,7 @@ def test_batch_axis(case):
         assert_gathers_nothing_large(compiled, 16)
 
 
-@pytest.mark.parametrize(
-    "name", ["huber", "binary_cross_entropy", "gaussian_nll", "cross_entropy", "focal-soft"]
-)
+@pytest.mark.parametrize("name", ["huber", "binary_cross_entropy", "gaussian_nll", "cross_entropy", "focal-soft"])
 def test_only_the_prediction_is_sharded(name):
     case, (p, y), mask = TABLE[name], draw(TABLE[name], 8), np.arange(8) > 2
     with jax.set_mesh(mesh_of(AxisType.Explicit)):

@@ -23,17 +23,13 @@ MASK = (rng.random((N, 5)) < np.linspace(0.1, 1, N)[:, None]) & (np.arange(N) //
     :, None
 ]  # One piece is empty.
 X = np.where(MASK[..., None], rng.normal(size=(N, 5, 3)), np.nan).astype(np.float32)
-BATCH = jo.Batch(
-    X, np.where(MASK, rng.normal(size=(N, 5)), np.nan).astype(np.float32), MASK, rng.random(N, np.float32)
-)
+BATCH = jo.Batch(X, np.where(MASK, rng.normal(size=(N, 5)), np.nan).astype(np.float32), MASK, rng.random(N, np.float32))
 PARAMS = {"w": np.float32([1, -2, 0.5]), "b": np.float32(0.3)}
 each_reduction = pytest.mark.parametrize("reduction", ["mean", "sum"])
 
 
 def objective(reduction, **options):
-    return jo.objective(
-        linear, jo.squared_error, penalty=jo.l1(0.3) + jo.l2(0.1), reduction=reduction, **options
-    )
+    return jo.objective(linear, jo.squared_error, penalty=jo.l1(0.3) + jo.l2(0.1), reduction=reduction, **options)
 
 
 def expected(reduction):
@@ -85,9 +81,7 @@ def test_chunked_memory_is_flat():
 
     def temporary(rows):
         batch = jo.Batch(np.zeros((rows, 32), np.float32), np.zeros(rows, np.int32), np.ones(rows, bool))
-        compiled = (
-            jax.jit(jax.grad(network)).lower([jnp.ones((32, 512)), jnp.ones((512, 10))], batch).compile()
-        )
+        compiled = jax.jit(jax.grad(network)).lower([jnp.ones((32, 512)), jnp.ones((512, 10))], batch).compile()
         return compiled.memory_analysis().temp_size_in_bytes
 
     assert temporary(50_001) < 1.02 * temporary(5_001) < 5_001 * 512 * 4 / 3
@@ -99,9 +93,7 @@ def test_each_chunk_gets_its_own_key(make_key):
         lambda _, x, rngs: x + jax.random.normal(rngs["noise"], x.shape), lambda p, y: p, reduction="sum"
     )
     folds = [jax.random.normal(jax.random.fold_in(make_key(0), i), (4,)).sum() for i in range(3)]
-    assert_close(
-        jo.chunked(noise, 4)(None, (np.zeros(12), np.zeros(12)), rngs={"noise": make_key(0)}), sum(folds)
-    )
+    assert_close(jo.chunked(noise, 4)(None, (np.zeros(12), np.zeros(12)), rngs={"noise": make_key(0)}), sum(folds))
 
 
 @each_reduction
@@ -113,18 +105,14 @@ def test_accumulate(reduction, sparse):
 
     @jax.jit
     def step(state, piece):
-        return optimizer.update(
-            jax.grad(whole)(PARAMS, piece), state, PARAMS, weight=whole.terms(PARAMS, piece).weight
-        )
+        return optimizer.update(jax.grad(whole)(PARAMS, piece), state, PARAMS, weight=whole.terms(PARAMS, piece).weight)
 
     state, inner_state = optimizer.init(PARAMS), inner.init(PARAMS)
     for pieces in [(0, 23), (23, 46), (46, 50), (50, 92)], [(46, 50), (50, 92), (0, 23), (23, 46)]:
         for start, stop in pieces:
             updates, state = step(state, jax.tree.map(lambda x, rows=slice(start, stop): x[rows], BATCH))
             assert (start, stop) == pieces[-1] or not any(u.any() for u in jax.tree.leaves(updates))
-        wanted, inner_state = inner.update(
-            jax.tree.map(jnp.float32, expected(reduction)[1]), inner_state, PARAMS
-        )
+        wanted, inner_state = inner.update(jax.tree.map(jnp.float32, expected(reduction)[1]), inner_state, PARAMS)
         assert_close(updates, wanted)
 
 
@@ -140,9 +128,7 @@ def test_accumulate_is_not_a_mean_of_means_and_sums_in_float32():
     assert updates == 6
 
     optimizer, w = jo.accumulate(optax.identity(), mean, 1000), jnp.ones(2, jnp.bfloat16)
-    _, updates = jax.lax.scan(
-        lambda s, _: optimizer.update(w, s, w, weight=1)[::-1], optimizer.init(w), length=1000
-    )
+    _, updates = jax.lax.scan(lambda s, _: optimizer.update(w, s, w, weight=1)[::-1], optimizer.init(w), length=1000)
     assert updates.dtype == jnp.bfloat16 and updates[-1].tolist() == [1, 1]
 
 
@@ -153,9 +139,7 @@ def test_sharded_arrays_under_jit(reduction, axis_type, size):
     whole = objective(reduction)
     with jax.set_mesh(mesh_of(axis_type)):
         args = sharded(PARAMS, P()), sharded(BATCH, P("d"))
-        compiled = (
-            jax.jit(jax.value_and_grad(jo.chunked(whole, size) if size else whole)).lower(*args).compile()
-        )
+        compiled = jax.jit(jax.value_and_grad(jo.chunked(whole, size) if size else whole)).lower(*args).compile()
         assert_close(compiled(*args), expected(reduction))
     assert_gathers_nothing_large(compiled, 16)
 
@@ -173,9 +157,7 @@ def test_named_axes(reduction, size, how):
 
     if how.startswith("shard_map"):
         with jax.set_mesh(mesh_of(jax.sharding.AxisType.Auto)):
-            mapped = jax.shard_map(
-                step, in_specs=(P(), P("d")), out_specs=P(), check_vma="unchecked" not in how
-            )
+            mapped = jax.shard_map(step, in_specs=(P(), P("d")), out_specs=P(), check_vma="unchecked" not in how)
             found = jax.jit(mapped)(PARAMS, BATCH)
     else:
         pieces = jax.tree.map(lambda x: x.reshape(4, -1, *x.shape[1:]), BATCH)
@@ -188,9 +170,7 @@ def test_named_axes(reduction, size, how):
 def test_a_shared_scale_under_shard_map_with_an_empty_device(closed_over):
     def value(s, batch):
         if closed_over:
-            return jo.objective(lambda _, x: x, lambda m, y: jo.gaussian_nll((m, s), y), axis_name="d")(
-                None, batch
-            )
+            return jo.objective(lambda _, x: x, lambda m, y: jo.gaussian_nll((m, s), y), axis_name="d")(None, batch)
         return jo.objective(lambda s, x: (x, s), jo.gaussian_nll, axis_name="d")(s, batch)
 
     with jax.set_mesh(mesh_of(jax.sharding.AxisType.Auto)):
@@ -201,9 +181,7 @@ def test_a_shared_scale_under_shard_map_with_an_empty_device(closed_over):
 
 def test_a_closed_over_batch_under_shard_map():
     with jax.set_mesh(mesh_of(jax.sharding.AxisType.Auto)):
-        mapped = jax.shard_map(
-            lambda p: jax.value_and_grad(objective("mean"))(p, BATCH), in_specs=P(), out_specs=P()
-        )
+        mapped = jax.shard_map(lambda p: jax.value_and_grad(objective("mean"))(p, BATCH), in_specs=P(), out_specs=P())
         assert_close(jax.jit(mapped)(PARAMS), expected("mean"))
 
 
@@ -213,9 +191,7 @@ def test_two_processes():
         address = f"127.0.0.1:{free.getsockname()[1]}"
     command = [sys.executable, "-m", "tests.scale.worker", address]
     root = Path(__file__).parents[2]
-    workers = [
-        subprocess.Popen([*command, str(i)], stdout=subprocess.PIPE, text=True, cwd=root) for i in range(2)
-    ]
+    workers = [subprocess.Popen([*command, str(i)], stdout=subprocess.PIPE, text=True, cwd=root) for i in range(2)]
     try:
         outputs = [worker.communicate(timeout=180)[0] for worker in workers]
     finally:

@@ -22,8 +22,7 @@ def test_each_row_counts_once_an_epoch_with_one_trace():
 
 def test_the_key_shuffles():
     a, b, c = (
-        jo.fit(MEAN, 0.0, (ONES, Y), optax.sgd(0.1), batch_size=3, key=jax.random.key(s)).history
-        for s in (0, 0, 1)
+        jo.fit(MEAN, 0.0, (ONES, Y), optax.sgd(0.1), batch_size=3, key=jax.random.key(s)).history for s in (0, 0, 1)
     )
     assert a.tolist() == b.tolist() != c.tolist()
 

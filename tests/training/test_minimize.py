@@ -59,9 +59,7 @@ def test_features_eight_orders_apart_each_get_their_digits():
 
 def test_group_lasso_matches_multi_task_lasso(x64):
     y = np.stack([Y, Y * np.random.default_rng(0).random(442), RAW[:, 2]], 1)
-    assert_matches(
-        jo.squared_error, jo.group_lasso(20 / 3, axis=1), linear_model.MultiTaskLasso(10, **TIGHT), RAW, y
-    )
+    assert_matches(jo.squared_error, jo.group_lasso(20 / 3, axis=1), linear_model.MultiTaskLasso(10, **TIGHT), RAW, y)
 
 
 @pytest.mark.parametrize("classes", [2, 3])
@@ -72,9 +70,7 @@ def test_logistic_regressions_match_scikit_learn(classes, x64):
         strength = 10 / weight.sum()
         for ratio in 0, 0.5, 1:
             solver = "saga" if ratio else "newton-cholesky"
-            reference = linear_model.LogisticRegression(
-                C=0.1, l1_ratio=ratio, solver=solver, tol=1e-12, max_iter=10**5
-            )
+            reference = linear_model.LogisticRegression(C=0.1, l1_ratio=ratio, solver=solver, tol=1e-12, max_iter=10**5)
             penalty = jo.elastic_net(l1=strength * ratio, l2=strength * (1 - ratio) / 2)
             assert_matches(loss, penalty, reference, scale(x) if ratio else x, y, weight)
 
@@ -155,9 +151,7 @@ def test_a_path_by_vmap_starts_at_the_zeroing_strength(x64):
     assert_close(top, 2 * np.abs(RAW.T @ (Y - Y.mean())).max() / len(Y), 1e-10)
 
     def solve(strength):
-        return jo.minimize(
-            jo.objective(linear, jo.squared_error, penalty=jo.l1(strength)), zeros_for(RAW), (RAW, Y)
-        )
+        return jo.minimize(jo.objective(linear, jo.squared_error, penalty=jo.l1(strength)), zeros_for(RAW), (RAW, Y))
 
     strengths = top * np.array([1, 0.99, 0.1, 1e-3])
     path = jax.jit(jax.vmap(solve))(strengths)
@@ -173,9 +167,7 @@ def test_zeroing_strength_of_a_group_lasso():
     x, y = datasets.load_wine(return_X_y=True)
     objective = jo.objective(linear, jo.cross_entropy, penalty=jo.group_lasso(1, axis=1))
     pull = scale(x).T @ (np.eye(3)[y] - np.eye(3)[y].mean(0)) / len(y)
-    assert_close(
-        jo.zeroing_strength(objective, zeros_for(x, 3), (scale(x), y)), np.linalg.norm(pull, axis=1).max()
-    )
+    assert_close(jo.zeroing_strength(objective, zeros_for(x, 3), (scale(x), y)), np.linalg.norm(pull, axis=1).max())
 
 
 def test_kkt_residual_and_plain_function_penalties():
@@ -197,6 +189,4 @@ def test_bad_labels_raise():
 
 
 def test_lowers_for_accelerators():
-    assert_lowers_for_accelerators(
-        lambda p, batch: jo.minimize(LASSO, p, batch).params, zeros_for(RAW), (RAW, Y)
-    )
+    assert_lowers_for_accelerators(lambda p, batch: jo.minimize(LASSO, p, batch).params, zeros_for(RAW), (RAW, Y))

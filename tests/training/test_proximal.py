@@ -20,9 +20,7 @@ def problem(name):
     if name == "logistic":
         x, y = datasets.load_breast_cancer(return_X_y=True)
         x = scale(x)
-        reference = LogisticRegression(
-            C=1 / (len(y) * 0.04), l1_ratio=0.5, solver="saga", tol=1e-12, max_iter=10**5
-        )
+        reference = LogisticRegression(C=1 / (len(y) * 0.04), l1_ratio=0.5, solver="saga", tol=1e-12, max_iter=10**5)
         return jo.binary_cross_entropy, jo.l1(0.02) + jo.l2(0.01), x, y, reference.fit(x, y).coef_[0], 0.3
     x, y = datasets.load_diabetes(return_X_y=True)
     x, y, alpha = (scale(x), scale(y), 0.03) if name == "lasso" else (x, y, 0.2)
@@ -48,9 +46,7 @@ OPTIMIZERS = {
     "sgd": lambda rate, size, n: optax.sgd(rate),
     "momentum": lambda rate, size, n: optax.sgd(rate / 2, 0.9),
     "adam": lambda rate, size, n: optax.adam(size / 1000),
-    "scheduled adam": lambda rate, size, n: optax.adam(
-        optax.warmup_cosine_decay_schedule(0, size / 50, 100, n)
-    ),
+    "scheduled adam": lambda rate, size, n: optax.adam(optax.warmup_cosine_decay_schedule(0, size / 50, 100, n)),
     "rmsprop": lambda rate, size, n: optax.rmsprop(optax.cosine_decay_schedule(size / 100, n)),
     "clipped": lambda rate, size, n: optax.chain(optax.clip_by_global_norm(0.5), optax.sgd(rate, 0.5)),
 }
@@ -73,15 +69,11 @@ def test_full_batch_reaches_scikit_learn(name, optimizer, x64):
 @pytest.mark.parametrize("optimizer", ["sgd", "momentum", "scheduled adam"])
 def test_group_lasso_reaches_multi_task_lasso(optimizer):
     x = problem("lasso")[2]
-    y = x[:, :3] @ np.random.default_rng(0).normal(size=(3, 4)) + np.random.default_rng(1).normal(
-        size=(442, 4)
-    )
+    y = x[:, :3] @ np.random.default_rng(0).normal(size=(3, 4)) + np.random.default_rng(1).normal(size=(442, 4))
     expected = MultiTaskLasso(0.08, tol=1e-14).fit(x, y).coef_.T
     objective = jo.objective(linear, jo.squared_error, penalty=jo.group_lasso(0.04, axis=1))
     start = jax.tree.map(jnp.ones_like, zeros_for(x, 4))
-    w = descend(objective, jo.proximal(OPTIMIZERS[optimizer](0.3, 2, 5000), objective), start, (x, y), 5000)[
-        0
-    ]["w"]
+    w = descend(objective, jo.proximal(OPTIMIZERS[optimizer](0.3, 2, 5000), objective), start, (x, y), 5000)[0]["w"]
     np.testing.assert_array_equal(w == 0, expected == 0)
     assert_close(w, expected, 1e-4)
     assert 0 < (expected == 0).mean() < 1
@@ -96,14 +88,9 @@ def test_minibatches_find_the_true_zeros_and_no_false_ones(name, kind):
         1 if name == "logistic" else 100 if kind == "adam" else 5
     )
     schedule = optax.cosine_decay_schedule(rate, epochs * -(-len(y) // 32))
-    inner = (
-        optax.adam(schedule) if kind == "adam" else optax.sgd(schedule, 0.9 if kind == "momentum" else None)
-    )
+    inner = optax.adam(schedule) if kind == "adam" else optax.sgd(schedule, 0.9 if kind == "momentum" else None)
     optimizer = jo.proximal(inner, objective)
-    fits = [
-        jo.fit(objective, zeros_for(x), (x, y), optimizer, epochs=epochs, key=jax.random.key(s))
-        for s in range(5)
-    ]
+    fits = [jo.fit(objective, zeros_for(x), (x, y), optimizer, epochs=epochs, key=jax.random.key(s)) for s in range(5)]
     zero = np.stack([fit.params["w"] == 0 for fit in fits])
     assert zero[:, expected == 0].mean() >= 0.9 and not zero[:, expected != 0].any()
 
@@ -162,9 +149,7 @@ def test_the_stored_state_format():
         "weight": np.float32(1),
         "inner": {"step": np.int32(8), "subgradient": {"b": None, "w": np.float32([0.25, 0])}, "inner": {}},
     }
-    state = flax.serialization.from_bytes(
-        optimizer.init(params), flax.serialization.msgpack_serialize(stored)
-    )
+    state = flax.serialization.from_bytes(optimizer.init(params), flax.serialization.msgpack_serialize(stored))
     updates, state = optimizer.update(params, state, params, weight=1.0)
     assert_close((updates["b"], state.inner.step), (-0.5, 9))
 

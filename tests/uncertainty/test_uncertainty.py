@@ -24,9 +24,7 @@ def by_definition(p):
 
 
 def test_classification_and_multilabel():
-    assert_close(
-        np.stack(jo.classification_uncertainty(LOGITS)), by_definition(scipy.special.softmax(LOGITS, -1))
-    )
+    assert_close(np.stack(jo.classification_uncertainty(LOGITS)), by_definition(scipy.special.softmax(LOGITS, -1)))
     p = scipy.special.expit(LOGITS)
     assert_close(np.stack(jo.multilabel_uncertainty(LOGITS)), by_definition(np.stack([p, 1 - p], -1)).sum(-1))
 
@@ -54,9 +52,7 @@ def test_a_tiny_epistemic_part_keeps_its_sign_and_digits():
 def test_regression_with_large_means():
     means, log_scales = (1e7 + 3 * LOGITS).astype(np.float32), LOGITS / 4
     aleatoric, epistemic = np.exp(2 * log_scales).mean(0), means.astype(float).var(0)
-    assert_close(
-        jax.jit(jo.regression_uncertainty)(means, log_scales), (aleatoric + epistemic, aleatoric, epistemic)
-    )
+    assert_close(jax.jit(jo.regression_uncertainty)(means, log_scales), (aleatoric + epistemic, aleatoric, epistemic))
     with pytest.raises(ValueError, match="shape"):
         jo.regression_uncertainty(means, log_scales[0])
 
@@ -98,7 +94,7 @@ def test_an_ensemble_recovers_the_noise_and_doubts_itself_outside_the_data():
 def test_calibration_error_against_scikit_learn():
     logits, labels = 2 * rng.normal(size=(500, 3)), rng.integers(3, size=500)
     confidence = scipy.special.softmax(logits, -1).max(-1)
-    accuracy, stated = calibration_curve(logits.argmax(-1) == labels, confidence, n_bins=15)
+    accuracy, stated = calibration_curve(logits.argmax(-1) == labels, confidence, n_bins=15, strategy="uniform")
     counts = np.histogram(confidence, 15, (0, 1))[0]
     expected = np.average(np.abs(accuracy - stated), weights=counts[counts > 0])
     assert_close(jo.calibration_error(logits, labels), expected)
@@ -125,9 +121,7 @@ IDENTITY = jo.objective(lambda _, x: x, jo.absolute_error, penalty=jo.l2(9.0), r
 @pytest.mark.parametrize("objective", [IDENTITY, jo.chunked(IDENTITY, 5)], ids=["whole", "chunked"])
 def test_evaluate_uneven_batches_with_a_large_mean(objective):
     x = (1e6 + rng.normal(size=200)).astype(np.float32)
-    found = jo.evaluate(
-        objective, np.ones(2), ((piece, 0 * piece) for piece in np.split(x, [16, 19, 19, 32, 150]))
-    )
+    found = jo.evaluate(objective, np.ones(2), ((piece, 0 * piece) for piece in np.split(x, [16, 19, 19, 32, 150])))
     assert_close(found, (x.mean(dtype=float), scipy.stats.sem(x.astype(float)), 200, 200), 1e-9)
 
 
@@ -139,9 +133,7 @@ def test_the_standard_error_is_over_rows_and_matches_simulation():
         return jo.evaluate(IDENTITY, None, batch)[:2]
 
     means, errors = np.transpose([estimate(np.random.default_rng(seed)) for seed in range(600)])
-    assert errors.mean() == pytest.approx(means.std(), rel=0.08) and means.mean() == pytest.approx(
-        10, abs=0.03
-    )
+    assert errors.mean() == pytest.approx(means.std(), rel=0.08) and means.mean() == pytest.approx(10, abs=0.03)
 
 
 def test_a_long_stream_keeps_its_digits_its_memory_and_few_compilations():
@@ -157,11 +149,7 @@ def test_a_long_stream_keeps_its_digits_its_memory_and_few_compilations():
     found = run(3000)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert (
-        found.mean == pytest.approx(float(np.float32(0.1)), rel=1e-12)
-        and len(sizes) <= 2 * 7
-        and peak < 500_000
-    )
+    assert found.mean == pytest.approx(float(np.float32(0.1)), rel=1e-12) and len(sizes) <= 2 * 7 and peak < 500_000
 
 
 def test_evaluate_on_bad_data():

@@ -88,9 +88,7 @@ class Descent(NamedTuple):
         memory = fresh_memory(curvature)
         error = self._error(point, curvature)
         search = self._new_search(point, memory)
-        return State(
-            point, best, search, memory, curvature, error, error, best.value, jnp.zeros_like(steps), steps
-        )
+        return State(point, best, search, memory, curvature, error, error, best.value, jnp.zeros_like(steps), steps)
 
     def _new_search(self, point: Point, memory: Memory) -> _Search:
         one = jnp.ones_like(point.value)
@@ -110,9 +108,7 @@ class Descent(NamedTuple):
         passes = state.error <= 1
         done = state.error <= (1 / _PASS if self.tolerance is None else 1)
         point = state.point
-        done &= ~(
-            is_vanishing(self.problem, point.w, point.gradient, state.memory.diagonal) & (point.w != 0)
-        ).any()
+        done &= ~(is_vanishing(self.problem, point.w, point.gradient, state.memory.diagonal) & (point.w != 0)).any()
         stalled = (state.idle >= jnp.where(passes, _POLISH, _PATIENCE)) | (state.search.trials >= _TRIALS)
         return ~done & ~stalled & (state.steps < self.max_steps) & _is_finite(point)
 
@@ -142,9 +138,7 @@ class Descent(NamedTuple):
         y = problem.each(gradient_change, point.w, w, trial.gradient - point.gradient)
         memory = remember(state.memory, w - point.w, y, accepted)
         point = _choose(accepted, trial, point)
-        search = _choose(
-            accepted, self._new_search(point, memory), _narrowed(search, falls, at_start, change)
-        )
+        search = _choose(accepted, self._new_search(point, memory), _narrowed(search, falls, at_start, change))
         best = _choose(_is_finite(trial) & (trial.value <= state.best.value), trial, state.best)
 
         # Curvature that has since vanished, or that is only a kink's, must not excuse a residual.

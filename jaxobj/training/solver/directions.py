@@ -19,9 +19,7 @@ class Memory(NamedTuple):
 
 def fresh_memory(curvature: Array) -> Memory:
     known = curvature > 0
-    typical = jnp.exp(
-        jnp.log(jnp.where(known, curvature, 1)).sum() / jnp.maximum(known.sum(dtype=curvature.dtype), 1)
-    )
+    typical = jnp.exp(jnp.log(jnp.where(known, curvature, 1)).sum() / jnp.maximum(known.sum(dtype=curvature.dtype), 1))
     pairs = min(max(6400 // curvature.size, 20), 100, 10 * curvature.size)  # Small problems can afford more.
     empty = jnp.zeros((pairs, curvature.size), curvature.dtype)
     return Memory(empty, empty, jnp.where(known, curvature, typical))

@@ -37,9 +37,7 @@ class Solution(NamedTuple):
         return "Solution(<traced>)"
 
 
-def _prepared(
-    objective: Callable, params: Tree, batch: Any, kwargs: dict[str, Any]
-) -> tuple[Objective, Rest]:
+def _prepared(objective: Callable, params: Tree, batch: Any, kwargs: dict[str, Any]) -> tuple[Objective, Rest]:
     objective = penalized(objective, None)
     if isinstance(objective.data, ModelLoss):
         batch = with_arrays(as_batch(batch))
@@ -141,9 +139,7 @@ def zeroing_strength(objective: Objective, params: Tree, batch: Any, **model_kwa
     sparse = [term for term in objective.penalty.terms if term.kind != "l2"]
     penalties = (Penalty(tuple(sparse)) if sparse else l1(1.0)).per_leaf(params)
     if any(len(penalty.kinks) > 1 for penalty in penalties):
-        raise ValueError(
-            "With L1 and group lasso on one array there is no single strength. Pass one at a time."
-        )
+        raise ValueError("With L1 and group lasso on one array there is no single strength. Pass one at a time.")
     ridge = tuple(term for term in objective.penalty.terms if term.kind == "l2")
     smooth = dataclasses.replace(objective, penalty=Penalty(ridge, objective.penalty.functions))
 

@@ -47,9 +47,7 @@ class Problem:
     def _value(self, objective: Objective, w: Array) -> Array:
         # Accelerators round the operands of a float32 product by default, which no solver can see through.
         with jax.default_matmul_precision("highest"):
-            return objective.total(objective.terms(self.params(w), self._batch, **self._kwargs)).astype(
-                w.dtype
-            )
+            return objective.total(objective.terms(self.params(w), self._batch, **self._kwargs)).astype(w.dtype)
 
     def value_and_gradient(self, w: Array) -> tuple[Array, Array]:
         """Of the whole objective, with the slope of each kink of the penalty taken as 0."""
@@ -76,9 +74,7 @@ class Problem:
 
         def refine(state: tuple) -> tuple:
             rounds, scale, _, _ = state
-            rows = jax.vmap(lambda v: scale * jax.jvp(gradient, (w,), (scale * v.astype(w.dtype),))[1])(
-                probes
-            )
+            rows = jax.vmap(lambda v: scale * jax.jvp(gradient, (w,), (scale * v.astype(w.dtype),))[1])(probes)
             length = jnp.sqrt((rows * rows).mean(0))
             curved = (length > 0) & (length < jnp.inf)
             length = jnp.where(curved, length, 1)
