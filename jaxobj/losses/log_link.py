@@ -66,9 +66,14 @@ def gamma_nll(prediction: tuple[Data, Data], target: Data) -> Array:
 
 @elementwise(target=POSITIVE)
 def _gamma_nll(log_mean: Array, log_concentration: Array, target: Array) -> tuple[Array, ...]:
-    c, (d, log_y) = jnp.exp(log_concentration), log_ratio(log_mean, target)
-    deviance, excess = exp_gap(c, jnp.exp(log_concentration - d), -d)
-    error, error_slope = stirling_error_and_slope(c, log_concentration)
+    limit = math.log(jnp.finfo(target.dtype).max) - 10  # Beyond it, any miss counts as an infinite loss.
+    log_c = jnp.where(log_concentration > limit, limit, log_concentration)
+    c, (d, log_y) = jnp.exp(log_c), log_ratio(log_mean, target)
+    deviance, excess = (
+        jnp.where((log_concentration > limit) & (x != 0), jnp.copysign(jnp.inf, x), x)
+        for x in exp_gap(c, jnp.exp(log_c - d), -d)
+    )
+    error, error_slope = stirling_error_and_slope(c, log_c)
     value = deviance + error - log_concentration / 2 + log_y + HALF_LOG_2PI
     return value, -excess, deviance + error_slope - 0.5, (excess + 1) / target
 
@@ -160,7 +165,9 @@ def _tweedie_deviance(log_mean: Array, target: Array, *, power: Array) -> tuple[
     y_mean_b = times(target, jnp.exp(times(b, jnp.where((target == 0) & (b < 0), 0, log_mean))))
     inside = _power_gap(y_a, mean_a, d, a) - _power_gap(y_a, y_mean_b, d, b)
     at_most_zero = mean_a / jnp.where(a > 0, a, 1) - y_mean_b / jnp.where(b > 0, b, jnp.inf)
-    value = jnp.where(positive, jnp.where(jnp.isinf(d), jnp.inf, inside), at_most_zero)
+    overflows = jnp.isinf(d) | (jnp.isinf(mean_a) & jnp.isinf(y_mean_b))
+    value = jnp.where(positive, jnp.where(overflows, jnp.inf, inside), at_most_zero)
     slope = jnp.where(positive, exp_gap(y_mean_b, mean_a, d)[1], mean_a - y_mean_b)
+    slope = jnp.where(positive & (jnp.isinf(y_mean_b) | jnp.isinf(mean_a)), jnp.copysign(jnp.inf, d), slope)
     valid = _tweedie_support(target, power)
     return nan_unless(valid, 2 * value), nan_unless(valid, 2 * slope)

@@ -180,6 +180,7 @@ class Tiles:
             return sum_and_gradients(leaves, [])[0]
 
         def rule(leaves: tuple, tangents: tuple) -> tuple[Array, Array]:
+            leaves = tuple(map(jnp.asarray, leaves))  # A scalar parameter may arrive as a Python number.
             moving = [k for k, t in enumerate(tangents) if is_floating(leaves[k]) and not isinstance(t, SymbolicZero)]
             value, gradients = sum_and_gradients(leaves, moving)
             weights, change = jax.tree.unflatten(structure, leaves).weights, jnp.zeros_like(value)

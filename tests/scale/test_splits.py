@@ -84,7 +84,7 @@ def test_chunked_memory_is_flat():
         compiled = jax.jit(jax.grad(network)).lower([jnp.ones((32, 512)), jnp.ones((512, 10))], batch).compile()
         return compiled.memory_analysis().temp_size_in_bytes
 
-    assert temporary(50_001) < 1.02 * temporary(5_001) < 5_001 * 512 * 4 / 3
+    assert temporary(51_199) < 1.02 * temporary(5_119) < 5_119 * 512 * 4 / 3
 
 
 @pytest.mark.parametrize("make_key", [jax.random.key, jax.random.PRNGKey])
