@@ -22,12 +22,24 @@ def as_array(name: str, x: Data) -> Data:
         )
     if type(x) in (bool, int, float):
         return x
+    if isinstance(x, np.ndarray) and np.ma.is_masked(x):
+        raise TypeError(f"{name} is a NumPy masked array, whose mask JAX would drop. Pass x.filled() and mask=.")
     if not isinstance(x, jax.Array):
-        traced = isinstance(x, list) and not is_concrete(x)
-        x = jnp.asarray(x) if traced else np.asarray(x)
+        x = jnp.asarray(x) if isinstance(x, list) and not is_concrete(x) else _numpy_array(name, x)
     if x.dtype.kind not in "biuf" and not is_floating(x):
         raise TypeError(f"{name} must hold real numbers or booleans, but its dtype is {x.dtype}. Convert it.")
     return _unwrappable(x)
+
+
+def _numpy_array(name: str, x: Data) -> np.ndarray:
+    array = np.asarray(x)
+    try:  # A table with columns of several types comes as objects.
+        return np.asarray(x, float) if array.dtype == object else array
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"{name} must be an array of numbers, but is a {type(x).__name__} that does not convert to floats. "
+            "Check the order of the arguments, and put NaN for missing values."
+        ) from None
 
 
 def _unwrappable(x: Data) -> Data:

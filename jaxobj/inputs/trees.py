@@ -47,11 +47,21 @@ def for_jit(tree: Tree) -> Rest:
     return split(tree, lambda _: False)[1]
 
 
-def with_float_arrays(params: Tree) -> Tree:
-    """Python floats in plain containers as arrays, since `jax.grad` trains them. In a module they are settings."""
-    plain = (dict, list, tuple)
-    return jax.tree.map(
-        lambda x: jnp.asarray(x) if type(x) is float else x,
-        params,
-        is_leaf=lambda x: not isinstance(x, plain),
-    )
+def trainable(params: Tree) -> Tree:
+    """The parameters, with Python floats in plain containers as arrays. In a module, they are settings.
+
+    Raises for integers that look meant to be trained, which would otherwise silently stay as they are.
+    """
+
+    def converted(path: tuple, x: Any) -> Any:
+        if type(x) is int or (is_array(x) and x.ndim and jnp.issubdtype(x.dtype, jnp.signedinteger)):
+            raise TypeError(
+                f"params{jax.tree_util.keystr(path)} is an integer, so it cannot be trained. Start from a float, "
+                "such as 0.0, or pass it to the model as a keyword argument if it is fixed."
+            )
+        return jnp.asarray(x) if type(x) is float else x
+
+    params = jax.tree.map_with_path(converted, params, is_leaf=lambda x: not isinstance(x, dict | list | tuple))
+    if not split_floats(params)[0]:
+        raise ValueError("params holds no floating-point array to train. Start from jnp.zeros(...).")
+    return params

@@ -154,6 +154,6 @@ def parts(prediction: Any, *names: str) -> tuple[Data, ...]:
         size = f" of {len(prediction)}" if isinstance(prediction, tuple) else ""
         raise TypeError(
             f"The prediction must be a tuple ({', '.join(names)}), but is a {type(prediction).__name__}{size}. "
-            "Split the model's output, as in (out[..., 0], out[..., 1])."
+            "Have the model return a tuple, as in (out[..., 0], out[..., 1])."
         )
     return prediction

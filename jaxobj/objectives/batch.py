@@ -25,6 +25,8 @@ class Batch(NamedTuple):
 def as_batch(batch: Any) -> Batch:
     if isinstance(batch, Batch):
         return batch
+    if isinstance(batch, tuple | list) and any(isinstance(item, Batch) for item in batch):
+        raise TypeError("This takes one batch, but got several. Concatenate them, or use jo.fit or jo.evaluate.")
     if isinstance(batch, tuple | list) and len(batch) == 2:
         return Batch(*batch)
     if isinstance(batch, tuple | list):
@@ -55,10 +57,26 @@ def _is_pair_of_data(item: Any) -> bool:
 
 
 def with_arrays(batch: Batch) -> Batch:
-    """The batch with lists and table columns in its targets, mask and weights turned into arrays."""
-    mask, weight = (x if x is None else as_array("mask or weight", x) for x in batch[2:])
-    inputs = jax.tree.map(lambda x: x if is_array(x) or not hasattr(x, "__array__") else np.asarray(x), batch.inputs)
-    return Batch(inputs, as_arrays("targets", batch.targets), mask, weight)
+    """The batch with its lists and tables as arrays that `jit` takes unharmed, and a mask or weight for each row."""
+
+    def converted(x: Any) -> Any:
+        return as_array("inputs", x) if hasattr(x, "__array__") and not isinstance(x, jax.Array) else x
+
+    def per_row(x: Data) -> Data:
+        x = as_array("mask or weight", x)
+        lengths = [len(y) for y in jax.tree.leaves((targets, inputs)) if np.ndim(y)] if np.shape(x)[:1] == (1,) else []
+        return x.repeat(lengths[0], 0) if lengths else x
+
+    inputs, targets = jax.tree.map(converted, batch.inputs), as_arrays("targets", batch.targets)
+    return Batch(inputs, targets, *(x if x is None else per_row(x) for x in batch[2:]))
+
+
+def is_ready_for_jit(batch: Any) -> bool:
+    """A quick test that `with_arrays` has nothing to do."""
+    return all(
+        isinstance(x, jax.Array) or (type(x) is np.ndarray and (x.dtype == float or x.itemsize <= 4))
+        for x in jax.tree.leaves(batch)
+    )
 
 
 def split_rows(tree: Tree) -> tuple[list[Data], Rest]:

@@ -53,11 +53,6 @@ class _Term:
         return _non_negative(self.strength, dtype)
 
     def axes_of(self, w: Array) -> tuple[int, ...]:
-        if any(not -w.ndim <= axis < w.ndim for axis in self.axis):
-            raise ValueError(
-                f"{self} takes an array of shape {w.shape}, which has no such axis. Change axis=, or leave the "
-                "array out with select=."
-            )
         return tuple(sorted({axis % w.ndim for axis in self.axis}))
 
     def size(self, w: Array) -> Array:
@@ -112,6 +107,8 @@ class Penalty:
         for term in self.terms:
             if id(term.select) not in found:
                 found[id(term.select)] = selected(term.select, params)
+            if term.axis:
+                _require_axes(term, found[id(term.select)], params)
             yield term, found[id(term.select)]
 
     def per_leaf(self, params: Tree) -> list[Shrinkage]:
@@ -168,6 +165,15 @@ def _value(terms: list[_Term], places: tuple[tuple[int, ...], ...], arrays: dict
     ]
     values = [term.checked_strength(size.dtype) * size for term, size in zip(terms, sizes, strict=True)]
     return functools.reduce(jnp.add, values)
+
+
+def _require_axes(term: _Term, flags: list[bool], params: Tree) -> None:
+    for flag, leaf in zip(flags, leaves_of(params), strict=True):
+        if flag and any(not -leaf.value.ndim <= axis < leaf.value.ndim for axis in term.axis):
+            raise ValueError(
+                f"{term} takes {path_of(leaf)!r}, whose shape {leaf.value.shape} has no such axis. Change axis=, "
+                "or leave the array out with select=."
+            )
 
 
 def _as_scalar(fn: Callable[[Tree], Array], params: Tree) -> Array:

@@ -72,3 +72,18 @@ class Shrinkage(NamedTuple):
         for strength, axes in self.kinks:
             gradient = jnp.where(norm(w, axes) == 0, shrunk(gradient, strength, axes), gradient)
         return gradient
+
+    def allowed_step(self, w: Array, step: Array, pull: Array) -> Array:
+        """The step, in which a zero weight or group may move only along `pull`."""
+        for _, axes in self.kinks:
+            heading = unit(pull, axes)
+            along = jnp.maximum((step * heading).sum(axes, keepdims=True), 0)
+            step = jnp.where(norm(w, axes) == 0, along * heading, step)
+        return step
+
+    def stopped_at_zero(self, w: Array, moved: Array) -> Array:
+        """`moved`, with each weight or group that has passed through zero on its way from `w` left there."""
+        for _, axes in self.kinks:
+            crossed = (norm(w, axes) > 0) & ((unit(w, axes) * moved).sum(axes, keepdims=True) <= 0)
+            moved = jnp.where(crossed, 0, moved)
+        return moved

@@ -63,7 +63,7 @@ def _is_second_of_layer_pair(leaf: Leaf) -> bool:
     if leaf.path[-1:] != ("1",) or len(leaf.siblings) != 2 or not is_floating(leaf.siblings.get("0")):
         return False
     kernel, bias = leaf.siblings["0"].shape, leaf.value.shape
-    return len(bias) < len(kernel) and bias[-1] in kernel
+    return (len(bias) < len(kernel) and bias[-1] in kernel) or bias == (1,) != kernel
 
 
 def _is_bias(leaf: Leaf, name: tuple[str, ...], owner: tuple[str, ...]) -> bool:
@@ -95,7 +95,8 @@ def _is_normalisation(leaf: Leaf, name: tuple[str, ...], owner: tuple[str, ...])
         return False
     if any(_NORM_CLASS.search(base) for base in lineage(leaf.containers[-1])):
         return True
-    if len(name) == 1 and not _PAIRS.get(name[0], set()).isdisjoint(leaf.siblings):
+    partners = [leaf.siblings[key] for key in _PAIRS.get(name[0], ()) if key in leaf.siblings]
+    if len(name) == 1 and any(_shape(partner) == leaf.value.shape for partner in partners):
         return True
     return any(map(_NORM_WORD.fullmatch, name[:-1] or owner)) and not _is_layer(leaf)
 

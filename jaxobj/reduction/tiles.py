@@ -93,7 +93,7 @@ class Tiles:
         length = self.total_rows // shards
         count = -(-length // (size // shards))
         self.layout = layout = _Layout(shards, length, -(-length // count))  # Even tiles overlap the least.
-        self.live_only = live_only and weights is not None
+        self.live_only = live_only and layout.tiles > 1
         if weights is not None:
             weights = weights if weights.ndim else weights[None]
             weights = lined_up(weights, (self.total_rows, *weights.shape[1:]))
@@ -162,14 +162,13 @@ class Tiles:
                 flat = jax.tree.leaves(tile)
 
                 def of(chosen: dict[int, Array]) -> Array:
-                    return self.pure(
-                        *jax.tree.unflatten(structure, [chosen.get(k, x) for k, x in enumerate(flat)]), i
-                    ).sum
+                    merged = [chosen.get(k, x) for k, x in enumerate(flat)]
+                    return self.pure(*jax.tree.unflatten(structure, merged), i).sum
 
                 value, new = jax.value_and_grad(of)({k: flat[k] for k in moving})
-                return {
-                    k: g + widened(new[k]) if k < first_by_row else add(g, new[k]) for k, g in gradients.items()
-                }, value
+                for k, so_far in gradients.items():
+                    new[k] = so_far + widened(new[k]) if k < first_by_row else add(so_far, new[k])
+                return new, value
 
             zeros = {k: jnp.zeros_like(widened(leaves[k]) if k < first_by_row else leaves[k]) for k in moving}
             gradients, value = self._scan(jax.tree.unflatten(structure, leaves), step, zeros, dtype)

@@ -56,7 +56,8 @@ def lined_up(weights: Array, shape: tuple[int, ...]) -> Array:
     if not lines_up(weights, shape):
         raise ValueError(
             f"mask or weight has shape {weights.shape}, which does not line up with the leading axes of {shape}. "
-            "Give one for each row or each entry of the loss. For class weights, pass class_weights[labels]."
+            "Give one for each row or each entry of the loss. For class weights, pass class_weights[labels]. "
+            "To mask single labels of a multi-label loss, use binary_cross_entropy."
         )
     return weights if weights.shape == shape[: weights.ndim] else jnp.broadcast_to(weights, shape[: weights.ndim])
 

@@ -13,6 +13,7 @@ from jaxobj.inputs.domains import NON_NEGATIVE, nan_unless, require_count
 from jaxobj.inputs.trees import split_floats
 from jaxobj.objectives.objective import Objective, model_loss_of
 from jaxobj.reduction.totals import weighted_mean
+from jaxobj.training.pairing import checked, paired
 
 
 class AccumulateState(NamedTuple):
@@ -42,7 +43,7 @@ def accumulate(
     is_mean = model_loss_of(objective, "accumulate").reduction == "mean"
     steps, inner, penalty = (
         require_count("steps", steps),
-        optax.with_extra_args_support(optimizer),
+        checked(optimizer, objective.penalty),
         objective.penalty,
     )
     repeats_penalty = not is_mean and bool(penalty.terms or penalty.functions)
@@ -95,4 +96,4 @@ def accumulate(
 
         return jax.lax.cond(is_last, apply, wait, state)
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return paired(init, update, penalty)

@@ -13,10 +13,11 @@ from jax import Array
 from jaxobj.inputs.arrays import Tree
 from jaxobj.inputs.domains import require_count
 from jaxobj.inputs.progress import progress_bar
-from jaxobj.inputs.trees import for_jit, split_floats, with_float_arrays
+from jaxobj.inputs.trees import for_jit, split_floats, trainable
 from jaxobj.objectives.batch import as_batch, is_one_batch, with_arrays
 from jaxobj.objectives.model_loss import ModelLoss
 from jaxobj.objectives.objective import check_batch, penalized
+from jaxobj.training.pairing import checked
 from jaxobj.training.steps import ArraySteps, Carry, Setup, StreamSteps, Window, step
 
 _WINDOW_SECONDS = 0.1
@@ -39,6 +40,10 @@ class NonFiniteLoss(FloatingPointError):
     step: int
     params: Tree
     history: np.ndarray
+
+
+class _InvalidBatch(NonFiniteLoss, ValueError):
+    """A non-finite loss whose cause is a bad target or weight."""
 
 
 def fit(
@@ -70,12 +75,13 @@ def fit(
         require_count("epochs", epochs),
         model_kwargs or {},
     )
-    floats, rest = split_floats(with_float_arrays(params))
+    checked(optimizer, objective.penalty)
+    floats, rest = split_floats(trainable(params))
     setup = Setup(objective, rest, for_jit(kwargs))
     source: ArraySteps | StreamSteps
     if is_one_batch(data):
         data = with_arrays(as_batch(data)) if isinstance(objective.data, ModelLoss) else data
-        check_batch(objective, params, data, kwargs)
+
         size = 32 if batch_size is None else require_count("batch_size", batch_size)
         source = ArraySteps(optimizer, setup, data, epochs, size, jax.random.key(0) if key is None else key)
     elif batch_size is not None:
@@ -85,14 +91,14 @@ def fit(
 
     carry = Carry(floats, optimizer.init(rest.alone(floats)), jnp.zeros((), jnp.int32))
     history: list[np.ndarray] = []
-    checked: list[Window] = []  # The last window that was finite, then the one being checked.
+    recent: list[Window] = []  # The last window that was finite, then the one being checked.
     with progress_bar(source.total, "step", progress) as bar:
 
         def check(window: Window) -> None:
             values = window.values()
-            checked[:] = [*checked[-1:], window]
+            recent[:] = [*recent[-1:], window]
             if not np.isfinite(values).all():
-                raise _failure(optimizer, setup, checked, history, values)
+                raise _failure(optimizer, setup, recent, history, values)
             history.append(values)
             bar.set_postfix_str(f"objective={values.mean():.4g}", refresh=False)
             bar.update(len(values))
@@ -109,7 +115,7 @@ def fit(
             raise ValueError("data holds no batches to train on.")
         check(pending)
     if not _all_finite(carry.floats) and _all_finite(floats):
-        raise _failure(optimizer, setup, checked, history[:-1], np.append(history[-1], np.nan))
+        raise _failure(optimizer, setup, recent, history[:-1], np.append(history[-1], np.nan))
     return Fit(rest.join(carry.floats), np.concatenate(history), carry.state)
 
 
@@ -130,15 +136,13 @@ def _failure(optimizer: Any, setup: Setup, windows: list[Window], history: list,
         good = carry if np.isfinite(value) and _all_finite(carry.floats) else good
 
     params, before = setup.rest.join(good.floats), np.concatenate([*history, values[:bad]])
-    cause = "Lower the learning rate, or look for NaN in that batch."
+    kind, cause = NonFiniteLoss, "Lower the learning rate, or look for NaN in that batch and mask= it."
     try:
         if bad < windows[-1].length:
             check_batch(setup.objective, params, windows[-1].batch(bad), setup.kwargs.join([]))
     except ValueError as invalid:
-        cause = f"In that batch, {invalid}"
-    error = NonFiniteLoss(
-        f"The objective is {values[bad]} at step {len(before)}. {cause} The last good parameters are in this "
-        "error's .params."
-    )
+        kind, cause = _InvalidBatch, f"In that batch, {invalid}"
+    advice = "The last good parameters are in this error's .params."
+    error = kind(f"The objective is {values[bad]} at step {len(before)}. {cause} {advice}")
     error.step, error.params, error.history = len(before), params, before
     return error

@@ -17,6 +17,7 @@ from jaxobj.inputs.arrays import Tree, promoted
 from jaxobj.inputs.domains import Domain
 from jaxobj.objectives.objective import Objective
 from jaxobj.penalties.shrinkage import Shrinkage, norm, unit
+from jaxobj.training.pairing import checked, paired
 
 
 class ProximalState(NamedTuple):
@@ -47,7 +48,7 @@ def proximal(
         raise TypeError("proximal reads the penalty from jo.objective(...) or jo.penalized(fn, penalty). Pass one.")
     if averaging is not None:
         Domain(lambda x: (x > 0) & (x <= 1), "above 0 and at most 1").require("averaging", averaging)
-    inner = optax.with_extra_args_support(optimizer)
+    inner = checked(optimizer, objective.penalty)
 
     def init(params: Tree) -> ProximalState:
         leaves, structure = jax.tree.flatten(params)
@@ -83,21 +84,17 @@ def proximal(
             count, jax.tree.unflatten(structure, subgradient), inner_state
         )
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return paired(init, update, objective.penalty)
 
 
 def _step(penalty: Shrinkage, w: Array, u: Array, s: Array, pull: Array, rate: Any) -> tuple[Array, Array]:
     """The update to apply in place of the optimizer's u, and the new subgradient."""
     averaged = s - rate * jnp.where(jnp.isfinite(pull), pull, 0)
-    step, excess = u, averaged
-    for strength, axes in penalty.kinks:
-        at_zero = norm(w, axes) == 0
-        excess = jnp.where(at_zero, Shrinkage(group=strength, axes=axes).beyond_kinks(excess), excess)
-        heading = unit(jnp.where(at_zero, excess, w), axes)
-        along = (step * heading).sum(axes, keepdims=True)
-        if axes:
-            step = jnp.where(at_zero, along * heading, _turned(w, step, pull, strength, axes))
-        step = jnp.where(norm(w, axes) + along <= 0, -w, step)  # A weight stops at zero rather than cross it.
+    excess = penalty.residual(w, averaged)
+    step = penalty.allowed_step(w, u, excess)
+    if penalty.group is not None:
+        step = _turned(w, step, pull, penalty.group, penalty.axes)
+    step = jnp.where(penalty.stopped_at_zero(w, w + step) == 0, -w, step)
     step = jnp.where((u == 0) | ~jnp.isfinite(u), u, step)
     return step, jnp.where(w == 0, averaged - excess, penalty.kink_gradient(w))
 
@@ -112,4 +109,4 @@ def _turned(w: Array, u: Array, pull: Array, strength: Array, axes: tuple[int, .
     radial = heading * (u * heading).sum(axes, keepdims=True)
     stiffness = 4 * strength * norm(u, axes)  # over ‖pull‖, since ‖u‖/‖pull‖ is the optimizer's step size
     give = size * norm(pull, axes)
-    return radial + (u - radial) * jnp.where(give + stiffness == 0, 1, give / (give + stiffness))
+    return radial + (u - radial) * jnp.where(give == 0, 1, give / jnp.where(give == 0, 1, give + stiffness))

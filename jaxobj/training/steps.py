@@ -12,8 +12,9 @@ import optax
 from jax import Array
 
 from jaxobj.inputs.trees import Rest, for_jit
-from jaxobj.objectives.batch import split_rows, with_dead_rows
+from jaxobj.objectives.batch import as_batch, is_ready_for_jit, split_rows, with_arrays, with_dead_rows
 from jaxobj.objectives.keys import fold_keys
+from jaxobj.objectives.model_loss import ModelLoss
 from jaxobj.objectives.objective import Objective, model_loss_of
 from jaxobj.training.accumulate import AccumulateState
 
@@ -73,6 +74,7 @@ class StreamSteps:
                 "loader, or let the iterator yield every epoch."
             )
         self.total = epochs * len(batches) if isinstance(batches, Sized) else None
+        self._has_model = isinstance(setup.objective.data, ModelLoss)
         leaves, structure = jax.tree.flatten(setup)
         self._step = functools.partial(_step_on_leaves(optimizer, structure), leaves)
         self._stream = itertools.chain.from_iterable(itertools.repeat(batches, epochs))
@@ -80,6 +82,8 @@ class StreamSteps:
     def send(self, start: Carry, length: int) -> tuple[Carry, Window] | None:
         carry, batches, values = start, [], []
         for batch in itertools.islice(self._stream, min(length, _LONGEST_FROM_HOST)):
+            if self._has_model and not is_ready_for_jit(batch):
+                batch = with_arrays(as_batch(batch))
             carry, value = self._step(carry, batch)
             batches.append(batch)
             values.append(value)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.scipy.special import ndtri
 
@@ -47,6 +48,8 @@ def _correct(logits: Array, labels: Array) -> tuple[Array, ...]:
 
 
 def reliability(logits: Data, labels: Data, bins: int, mask: Data | None, weight: Data | None) -> Reliability:
+    if np.ndim(logits) == 1 and np.ndim(labels):
+        raise ValueError("logits need classes on their last axis. For one logit z, pass jnp.stack([0 * z, z], -1).")
     weights = entry_weights(mask, weight)
     confidence, correct = (loss_entries(kernel, logits, labels, weights) for kernel in (_confidence, _correct))
     return _binned(confidence, correct, weights, require_count("bins", bins))

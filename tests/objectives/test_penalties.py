@@ -91,7 +91,8 @@ def test_the_default_on_plain_containers():
     v, m, stack = np.ones(3), np.ones((3, 3)), np.ones((2, 3, 3))
     assert jo.weights(v) is True
     assert taken({"w": v, "b": v[:1], "intercept": v, "temperature": np.ones(())}) == {"w"}
-    assert taken({"beta": v, "b0": v}) == {"beta"}
+    assert taken({"beta": v, "gamma": v[:2], "b0": v}) == {"beta", "gamma"}
+    assert taken((v, v[:1])) == {"0"}
     assert taken({"W1": m, "b1": v, "Wq": m, "bq": v, "b_out": v, "basis": m}) == {"W1", "Wq", "basis"}
     assert taken([(m, v), (stack, m)]) == {"0/0", "1/0"}
     assert taken([m, m]) == {"0", "1"}

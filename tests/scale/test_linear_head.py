@@ -87,6 +87,12 @@ def test_tied_embeddings_a_closed_over_value_and_chunks():
         assert_close(both(params, lambda head: head, size), both(params, whole))
 
 
+def test_an_option_per_token_is_never_misaligned():
+    head, smoothing = HEAD._replace(hidden=HEAD.hidden[0]), np.linspace(0, 1, T)
+    loss = partial(jo.cross_entropy, label_smoothing=smoothing)
+    assert_close(tiled(head, LABELS[0], MASK[0], loss), tiled(head.logits(), LABELS[0], MASK[0], loss))
+
+
 def test_vmap_forward_mode_and_hessians():
     def derivatives(f, head):
         def scaled(scales):

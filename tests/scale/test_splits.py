@@ -185,6 +185,30 @@ def test_a_closed_over_batch_under_shard_map():
         assert_close(jax.jit(mapped)(PARAMS), expected("mean"))
 
 
+@each_axis_type
+@pytest.mark.parametrize("manual", [False, True])
+def test_a_whole_sparse_accumulated_step_on_a_mesh(axis_type, manual):
+    """Under jit the kernel is sharded too."""
+    x, y = rng.normal(size=(2, 16, 4)).astype(np.float32), rng.integers(8, size=(2, 16))
+    kernel = np.linspace(-1, 1, 32, dtype=np.float32).reshape(4, 8)
+
+    def train(kernel, x, y, axis_name=None):
+        penalty = jo.l1(0.3) + jo.group_lasso(0.1, axis=0)
+        head = jo.objective(lambda w, x: jo.LinearHead(x, w), jo.cross_entropy, penalty=penalty, axis_name=axis_name)
+        optimizer = jo.accumulate(jo.proximal(optax.adam(0.3), head), head, 2)
+        state = optimizer.init(kernel)
+        for i in 0, 1:
+            updates, state = optimizer.update(jax.grad(head)(kernel, (x[i], y[i])), state, kernel, weight=16)
+        return kernel + updates
+
+    expected = jax.jit(train)(kernel, x, y)
+    with jax.set_mesh(jax.make_mesh((2, 2), ("d", "m"), axis_types=(axis_type,) * 2)):
+        specs = P() if manual else P(None, "m"), P(None, "d"), P(None, "d")
+        mapped = jax.shard_map(lambda *args: train(*args, "d"), in_specs=specs, out_specs=P()) if manual else train
+        assert_close(jax.jit(mapped)(*map(sharded, (kernel, x, y), specs)), expected)
+    assert (expected == 0).any()
+
+
 def test_two_processes():
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))

@@ -17,7 +17,7 @@ def test_each_row_counts_once_an_epoch_with_one_trace():
     traces = []
     counter = jo.objective(lambda w, i: traces.append(len(i)) or w[i], lambda p, y: -p * y, reduction="sum")
     fit = jo.fit(counter, jnp.zeros(10), (np.arange(10), ONES), optax.sgd(1.0), epochs=700, batch_size=4)
-    assert fit.params.tolist() == [700] * 10 and len(fit.history) == 2100 and traces.count(4) == 1
+    assert fit.params.tolist() == [700] * 10 and len(fit.history) == 2100 and traces == [4]
 
 
 def test_the_key_shuffles():

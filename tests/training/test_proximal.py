@@ -79,6 +79,20 @@ def test_group_lasso_reaches_multi_task_lasso(optimizer):
     assert 0 < (expected == 0).mean() < 1
 
 
+@pytest.mark.parametrize("optimizer", ["sgd", "momentum", "scheduled adam"])
+def test_l1_and_group_lasso_together(optimizer):
+    target = np.random.default_rng(0).normal(size=(30, 4))
+    expected = np.sign(target) * np.maximum(np.abs(target) - 0.4, 0)
+    expected *= np.maximum(1 - 0.8 / np.maximum(np.linalg.norm(expected, axis=1, keepdims=True), 0.1), 0)
+    objective = jo.penalized(lambda w, _: ((w - target) ** 2).sum() / 2, jo.l1(0.4) + jo.group_lasso(0.8, axis=1))
+    inner = OPTIMIZERS[optimizer](0.3, 2, 3000)
+    for start in jnp.zeros((30, 4)), jnp.ones((30, 4)):
+        trained, _ = descend(objective, jo.proximal(inner, objective), start, None, 3000)
+        for w in trained, jo.minimize(objective, start, None).params:
+            np.testing.assert_array_equal(w == 0, expected == 0)
+            assert_close(w, expected, 1e-4)
+
+
 @pytest.mark.parametrize("kind", ["sgd", "momentum", "adam"])
 @pytest.mark.parametrize("name", ["unscaled lasso", "logistic"])
 def test_minibatches_find_the_true_zeros_and_no_false_ones(name, kind):

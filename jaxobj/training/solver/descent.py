@@ -19,7 +19,6 @@ from jaxobj.training.solver.directions import (
     is_vanishing,
     kink_change,
     remember,
-    stopped_at_zero,
 )
 from jaxobj.training.solver.problem import Problem
 
@@ -115,7 +114,7 @@ class Descent(NamedTuple):
     def _advance(self, state: State) -> State:
         problem, point, search = self.problem, state.point, state.search
         aim = point.w + search.length * search.direction
-        w = problem.each(stopped_at_zero, point.w, aim)
+        w = problem.each(Shrinkage.stopped_at_zero, point.w, aim)
         trial = Point(w, *problem.value_and_gradient(w))
 
         # The change in value as predicted by the gradient at either end. Where rounding hides the true change,

@@ -67,26 +67,11 @@ def direction(problem: Problem, memory: Memory, w: Array, gradient: Array) -> Ar
     residual = problem.residual(w, gradient)
     vanishing = is_vanishing(problem, w, gradient, memory.diagonal)
 
-    def feasible(penalty: Shrinkage, w: Array, residual: Array, d: Array) -> Array:
-        for _, axes in penalty.kinks:
-            downhill = -unit(residual, axes)
-            along = jnp.maximum((d * downhill).sum(axes, keepdims=True), 0)
-            d = jnp.where(norm(w, axes) == 0, along * downhill, d)
-        return d
-
     newton, plain = (
-        jnp.where(vanishing, -w, problem.each(feasible, w, residual, d))
+        jnp.where(vanishing, -w, problem.each(Shrinkage.allowed_step, w, d, -residual))
         for d in (_newton_step(memory, ~vanishing, residual), -residual / memory.diagonal)
     )
     return jnp.where((newton * residual).sum() < 0, newton, plain)
-
-
-def stopped_at_zero(penalty: Shrinkage, w: Array, moved: Array) -> Array:
-    """`moved`, with each weight or group that has passed through zero on its way from `w` left there."""
-    for _, axes in penalty.kinks:
-        crossed = (norm(w, axes) > 0) & ((unit(w, axes) * moved).sum(axes, keepdims=True) <= 0)
-        moved = jnp.where(crossed, 0, moved)
-    return moved
 
 
 def kink_change(penalty: Shrinkage, w: Array, moved: Array) -> Array:

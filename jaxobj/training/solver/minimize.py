@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxobj.inputs.arrays import Data, Tree, is_concrete, promoted
 from jaxobj.inputs.domains import NON_NEGATIVE, require_count
-from jaxobj.inputs.trees import Rest, for_jit, split, split_floats, with_float_arrays
+from jaxobj.inputs.trees import Rest, for_jit, split, split_floats, trainable
 from jaxobj.objectives.batch import as_batch, with_arrays
 from jaxobj.objectives.model_loss import ModelLoss
 from jaxobj.objectives.objective import Objective, check_batch, penalized
@@ -41,7 +41,7 @@ def _prepared(objective: Callable, params: Tree, batch: Any, kwargs: dict[str, A
     objective = penalized(objective, None)
     if isinstance(objective.data, ModelLoss):
         batch = with_arrays(as_batch(batch))
-    return objective, for_jit((with_float_arrays(params), batch, kwargs))
+    return objective, for_jit((trainable(params), batch, kwargs))
 
 
 @jax.custom_jvp

@@ -22,8 +22,6 @@ _PROBES, _ROUNDS = 8, 12
 class Problem:
     def __init__(self, objective: Objective, params: Tree, batch: Any, kwargs: dict[str, Any]) -> None:
         floats, self._rest = split_floats(params)
-        if not floats:
-            raise ValueError("params holds no floating-point array to solve for. Start from jnp.zeros(...).")
         if isinstance(objective.data, ModelLoss):
             data, batch = objective.data.cleaned_once(batch)
             objective = Objective(data, objective.penalty)

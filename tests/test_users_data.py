@@ -1,0 +1,62 @@
+"""Data and arguments as users hold them give the clean result, or an error that says what to do."""
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pandas as pd
+import pytest
+
+import jaxobj as jo
+from tests.compare import assert_close
+
+SLOPE, SGD = jo.objective(lambda w, x: w * x, jo.squared_error), optax.sgd(0.1)
+DATA = np.ones(4), np.ones(4)
+
+
+def first_values(objective, params, batch):
+    """The objective at `params`, as each loop over a user's data finds it."""
+    return [
+        jo.evaluate(objective, params, batch).mean,
+        jo.fit(objective, params, batch, SGD).history[0],
+        jo.fit(objective, params, [batch], SGD).history[0],
+        jo.chunked(objective, 2)(params, batch),
+    ]
+
+
+def test_int64_inputs_do_not_wrap():
+    objective = jo.objective(lambda w, x: w * (x / 1e9), jo.squared_error)
+    batch = np.array([3 * 10**9]), np.array([6.0])
+    assert_close(first_values(objective, 1.0, batch), [9] * 4)
+    assert_close(jo.minimize(objective, 1.0, batch).params, 2)
+
+
+def test_a_table_of_mixed_columns_with_missing_labels():
+    table, labels = pd.DataFrame({"a": [1.0, 2, 3], "b": [True, False, True]}), pd.Series([0, None, 1], dtype="Int64")
+    objective = jo.objective(lambda w, x: x @ w, jo.squared_error)
+    assert_close(first_values(objective, jnp.ones(2), jo.Batch(table, labels, labels.notna())), [6.5] * 4)
+
+
+def test_a_weight_per_column():
+    batch = jo.Batch(np.ones((3, 2)), np.array([[0, 3]] * 3), weight=np.array([[1, 3]]))
+    assert_close(first_values(SLOPE, 1.0, batch), [3.25] * 4)
+
+
+@pytest.mark.parametrize(
+    "call, message",
+    [
+        (lambda: jo.squared_error(np.zeros(2), np.ma.array([1, 99], mask=[0, 1])), "mask="),
+        (lambda: jo.minimize(SLOPE, {"w": jnp.zeros(3), "b": 0}, DATA), r"\['b'\] is an integer"),
+        (lambda: jo.fit(SLOPE, np.array([0]), DATA, SGD), "is an integer"),
+        (lambda: jo.fit(SLOPE, None, DATA, SGD), "no floating-point"),
+        (lambda: jo.fit(SLOPE, 0.0, SGD, DATA), "order of the arguments"),
+        (lambda: jo.fit(SLOPE, 0.0, DATA, optax.adam), "was called"),
+        (lambda: jo.fit(SLOPE, 0.0, DATA, jo.proximal(SGD, jo.penalized(SLOPE, jo.l1(1)))), "Build it again"),
+        (lambda: jo.minimize(SLOPE, 0.0, [jo.Batch(*DATA)] * 2), "one batch"),
+        (lambda: jo.l1({"w": np.ones(2)}), "is a dict"),
+        (lambda: jo.group_lasso(0.5, axis=2)({"dense": np.ones((2, 2))}), r"0\.5.*'dense'"),
+        (lambda: jo.calibration_error(np.zeros(3), np.ones(3)), "jnp.stack"),
+    ],
+)
+def test_usual_mistakes(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call()
