@@ -93,20 +93,24 @@ def _step(penalty: Shrinkage, w: Array, u: Array, s: Array, pull: Array, rate: A
     excess = penalty.residual(w, averaged)
     step = penalty.allowed_step(w, u, excess)
     if penalty.group is not None:
-        step = _turned(w, step, pull, penalty.group, penalty.axes)
+        step = _turned(w, step, rate * pull, penalty.group, penalty.axes)
     step = jnp.where(penalty.stopped_at_zero(w, w + step) == 0, -w, step)
     step = jnp.where((u == 0) | ~jnp.isfinite(u), u, step)
     return step, jnp.where(w == 0, averaged - excess, penalty.kink_gradient(w))
 
 
-def _turned(w: Array, u: Array, pull: Array, strength: Array, axes: tuple[int, ...]) -> Array:
-    """A group's update, with its turn damped as a proximal step would.
+def _turned(w: Array, u: Array, nudge: Array, strength: Array, axes: tuple[int, ...]) -> Array:
+    """A group's update as a change of length, and a turn that is damped and leaves the length alone.
 
-    The norm's curvature across a group is strength/‖w‖. Undamped, a small group would swing from side to side
-    and never reach zero.
+    The norm's curvature across a group is strength/‖w‖. Undamped, a small group would swing from side to side.
+    And if sideways noise added to its length, it would hover near zero without ever arriving.
     """
     heading, size = unit(w, axes), norm(w, axes)
-    radial = heading * (u * heading).sum(axes, keepdims=True)
-    stiffness = 4 * strength * norm(u, axes)  # over ‖pull‖, since ‖u‖/‖pull‖ is the optimizer's step size
-    give = size * norm(pull, axes)
-    return radial + (u - radial) * jnp.where(give == 0, 1, give / jnp.where(give == 0, 1, give + stiffness))
+    along = (u * heading).sum(axes, keepdims=True)
+    # However small the group, it turns no faster than `nudge` would turn its subgradient at zero.
+    give, stiffness = size * norm(nudge, axes), strength * norm(u, axes)
+    turn = (u - along * heading) * give / jnp.where(give == 0, 1, give + stiffness)
+    sideways = (turn * turn).sum(axes, keepdims=True)
+    length = jnp.where(size == 0, 1, jnp.sqrt(size * size + sideways))
+    growth = (along - sideways / (length + size)) / length
+    return jnp.where(size == 0, u, turn + (w + turn) * growth)

@@ -124,6 +124,16 @@ def test_a_digits_network_gets_sparse_at_no_cost():
     assert objective(sparse, (x / 16, y)) <= objective(plain, (x / 16, y))
 
 
+def test_large_groups_reach_zero_through_minibatch_noise():
+    x = np.random.default_rng(0).normal(size=(2048, 6, 100))
+    y = x[:, 0].mean(1) * 10 + np.random.default_rng(1).normal(size=2048)
+    objective = jo.objective(lambda w, x: jnp.tensordot(x, w), jo.squared_error, penalty=jo.group_lasso(0.8, axis=1))
+    optimizer = jo.proximal(optax.adam(optax.cosine_decay_schedule(0.01, 64 * 30)), objective)
+    w = jo.fit(objective, jnp.full((6, 100), 0.1), (x, y), optimizer, epochs=30).params
+    assert w.any(1).tolist() == [True] + [False] * 5
+    assert_close(w, jo.minimize(objective, w, (x, y)).params, 0.05)
+
+
 SHIFTED = jo.penalized(lambda p, _: sum(((w - 0.3) ** 2).sum() / 2 for w in jax.tree.leaves(p)), jo.l1(1.0))
 
 
