@@ -53,7 +53,7 @@ def _summary(rows: list[Row]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser("python -m bench", description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="suite", help=f"any of {', '.join(SUITES)}; by default all")
-    parser.add_argument("--full", action="store_true", help="the whole grid of shapes, which takes about half an hour")
+    parser.add_argument("--full", action="store_true", help="the whole grid of losses and shapes")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every measurement to this file")
     args = parser.parse_args()
     if unknown := set(args.suites) - set(SUITES):

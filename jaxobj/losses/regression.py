@@ -71,10 +71,10 @@ def log_cosh(prediction: Data, target: Data) -> Array:
 @elementwise()
 def _log_cosh(prediction: Array, target: Array) -> tuple[Array, ...]:
     r = prediction - target
-    t = jnp.tanh(r)
-    near = t * t < 0.5  # cosh² r = 1/(1 − t²) keeps small values, and cosh r = e^|r|/(1 + |t|) large ones.
-    log = log1p_near(jnp.where(near, -t * t, jnp.abs(t)))
-    return jnp.where(near, -log / 2, jnp.abs(r) - log), t, -t
+    t = jnp.tanh(jnp.abs(r))  # Not shared with the slope: storing it would cost more than computing it twice.
+    near = t * t < 0.5  # cosh² r = 1/(1 − t²) keeps small values, and cosh r = e^|r|/(1 + t) large ones.
+    log = log1p_near(jnp.where(near, -t * t, t))
+    return jnp.where(near, -log / 2, jnp.abs(r) - log), jnp.tanh(r), -jnp.tanh(r)
 
 
 def pinball(prediction: Data, target: Data, *, quantile: Data = 0.5) -> Array:

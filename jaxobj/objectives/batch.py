@@ -73,10 +73,13 @@ def with_arrays(batch: Batch) -> Batch:
 
 def is_ready_for_jit(batch: Any) -> bool:
     """A quick test that `with_arrays` has nothing to do."""
-    return all(
-        isinstance(x, jax.Array) or (type(x) is np.ndarray and (x.dtype == float or x.itemsize <= 4))
-        for x in jax.tree.leaves(batch)
-    )
+    for x in jax.tree.leaves(batch):
+        if type(x) is np.ndarray:
+            if x.dtype.char in "lLqQO" and as_array("A batch's array", x) is not x:
+                return False
+        elif not isinstance(x, jax.Array):
+            return False
+    return True
 
 
 def split_rows(tree: Tree) -> tuple[list[Data], Rest]:

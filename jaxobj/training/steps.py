@@ -87,7 +87,7 @@ class StreamSteps:
             carry, value = self._step(carry, batch)
             batches.append(batch)
             values.append(value)
-        window = Window(start, len(batches), batches.__getitem__, lambda: np.array([v.item() for v in values]))
+        window = Window(start, len(batches), batches.__getitem__, lambda: np.fromiter(map(np.asarray, values), float))
         return (carry, window) if batches else None
 
 
