@@ -16,7 +16,7 @@ from matplotlib.axes import Axes
 
 from jaxobj.inputs.arrays import Data
 from jaxobj.inputs.domains import FRACTION, POSITIVE
-from jaxobj.penalties.penalty import function_name
+from jaxobj.inputs.names import function_name
 from jaxobj.training.fit import Fit
 from jaxobj.uncertainty import calibration
 from jaxobj.uncertainty.ensembles import Uncertainty

@@ -11,6 +11,12 @@ from tests.compare import assert_close
 
 SLOPE, SGD = jo.objective(lambda w, x: w * x, jo.squared_error), optax.sgd(0.1)
 DATA = np.ones(4), np.ones(4)
+W, LASSO = jnp.ones(4), jo.penalized(SLOPE, jo.l1(0.1))
+SPARSE = jo.proximal(SGD, LASSO)
+
+
+def on(*flags):
+    return jo.penalized(SLOPE, jo.l1(0.1, select=list(flags)))
 
 
 def first_values(objective, params, batch):
@@ -50,7 +56,16 @@ def test_a_weight_per_column():
         (lambda: jo.fit(SLOPE, None, DATA, SGD), "no floating-point"),
         (lambda: jo.fit(SLOPE, 0.0, SGD, DATA), "order of the arguments"),
         (lambda: jo.fit(SLOPE, 0.0, DATA, optax.adam), "was called"),
-        (lambda: jo.fit(SLOPE, 0.0, DATA, jo.proximal(SGD, jo.penalized(SLOPE, jo.l1(1)))), "Build it again"),
+        (lambda: jo.fit(SLOPE, W, DATA, SPARSE), "Build it again"),
+        (lambda: jo.fit(SLOPE, 0.0, DATA, optax.lbfgs()), "jo.minimize"),
+        (lambda: jo.fit(LASSO, W, DATA, optax.chain(optax.clip(1.0), SPARSE)), "chain inside"),
+        (lambda: jo.accumulate(optax.named_chain(("a", SPARSE), ("b", SGD)), LASSO, 2).init(W), "chain inside"),
+        (lambda: jo.proximal(SPARSE, LASSO).init(W), "twice"),
+        (lambda: jo.fit(jo.penalized(SLOPE, jo.l1(0.1000004)), W, DATA, SPARSE), "Build it again"),
+        (lambda: jo.accumulate(jo.proximal(SGD, on(True, False)), on(False, True), 2).init([W, W]), "selection"),
+        (lambda: jo.minimize(SLOPE, 0.0, DATA, sample_weight=np.ones(4)), "weights go in jo.Batch"),
+        (lambda: SLOPE(jo.fit(SLOPE, 0.0, DATA, SGD), (jnp.ones(4), 1.0)), "Fit: pass its .params"),
+        (lambda: jo.objective(jo.huber, lambda w, x: w * x)({"w": W}, DATA), r"objective\(model, loss\)"),
         (lambda: jo.minimize(SLOPE, 0.0, [jo.Batch(*DATA)] * 2), "one batch"),
         (lambda: jo.l1({"w": np.ones(2)}), "is a dict"),
         (lambda: jo.group_lasso(0.5, axis=2)({"dense": np.ones((2, 2))}), r"0\.5.*'dense'"),

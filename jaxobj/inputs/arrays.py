@@ -61,7 +61,7 @@ def as_arrays(name: str, tree: Tree) -> Tree:
 
 
 def is_array(x: Any) -> bool:
-    return isinstance(x, jax.Array | np.ndarray | np.generic)
+    return isinstance(x, (np.ndarray, jax.Array, np.generic))
 
 
 def is_floating(x: Any) -> bool:

@@ -11,14 +11,14 @@ from jaxobj.inputs.arrays import Data, broadcast_together, is_concrete, widened
 
 
 class Domain(NamedTuple):
-    """A test that works on NumPy and JAX arrays alike, and the words that finish "x must be ..."."""
+    """A test that works on numbers and on NumPy and JAX arrays alike, and the words that finish "x must be ..."."""
 
     contains: Callable[[Data], Data]
     description: str
 
     def require(self, name: str, x: Data, *, nan_passes: bool = False, advice: str = "") -> None:
         """Raise if `x` is concrete and has an entry outside the domain."""
-        if not is_concrete(x):
+        if (type(x) in (int, float) and self.contains(x)) or not is_concrete(x):
             return
         x = widened(np.asarray(x))
         inside = self.contains(x)

@@ -3,8 +3,11 @@
 from typing import Any
 
 
-def progress_bar(total: int | None, unit: str, shown: bool) -> Any:
-    """A text bar, the same in terminals and notebooks, that appears once a loop has run for two seconds."""
+def progress_bar(unit: str, shown: bool, **extent: Any) -> Any:
+    """A text bar, the same in terminals and notebooks, that appears once a loop has run for two seconds.
+
+    `extent` is tqdm's `iterable=` or `total=`.
+    """
     from tqdm import tqdm  # Imported here to keep `import jaxobj` quick.
 
-    return tqdm(total=total, unit=unit, delay=2, disable=not shown)
+    return tqdm(unit=unit, delay=2, disable=not shown, **extent)

@@ -1,6 +1,7 @@
 """Part the floating-point arrays of a tree from whatever else it holds."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -32,10 +33,12 @@ class Rest:
 
 def split(tree: Tree, take: Callable[[Any], bool]) -> tuple[list[Data], Rest]:
     leaves, structure = jax.tree.flatten(tree)
-    taken = {i: x for i, x in enumerate(leaves) if take(x)}
-    arrays = {i: x for i, x in enumerate(leaves) if i not in taken and is_array(x)}
-    others = tuple((i, x) for i, x in enumerate(leaves) if i not in taken and i not in arrays)
-    return list(taken.values()), Rest(arrays, others, tuple(taken), structure)
+    taken: dict[int, Any] = {}
+    arrays: dict[int, Any] = {}
+    others: dict[int, Any] = {}
+    for i, x in enumerate(leaves):
+        (taken if take(x) else arrays if is_array(x) else others)[i] = x
+    return list(taken.values()), Rest(arrays, tuple(others.items()), tuple(taken), structure)
 
 
 def split_floats(tree: Tree) -> tuple[list[Data], Rest]:
@@ -45,6 +48,17 @@ def split_floats(tree: Tree) -> tuple[list[Data], Rest]:
 def for_jit(tree: Tree) -> Rest:
     """A tree that may hold strings, functions and flags, in a form that `jit` takes. `.join([])` undoes it."""
     return split(tree, lambda _: False)[1]
+
+
+def jit_with(fn: Callable, fixed: Tree) -> Callable:
+    """`jit(fn)` with its first argument given, which spares each call the comparison of that tree's static parts."""
+    leaves, structure = jax.tree.flatten(fixed)
+    return functools.partial(_jit_on_leaves(fn, structure), leaves)
+
+
+@functools.lru_cache(8)
+def _jit_on_leaves(fn: Callable, structure: Any) -> Callable:
+    return jax.jit(lambda leaves, *args: fn(structure.unflatten(leaves), *args))
 
 
 def trainable(params: Tree) -> Tree:

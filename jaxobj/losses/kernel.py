@@ -92,7 +92,7 @@ class Kernel:
         options = {name: as_array(name, x) for name, x in options.items()}
         for name, x in options.items():
             self.domains[name].require(name, x)
-            _require_fit(name, np.shape(x), shape)
+            _require_fit(name, getattr(x, "shape", ()), shape)
         # Small whole numbers are compiled in, so that a formula can skip a term of weight 0 or unroll a power.
         fixed = {name: float(x) for name, x in options.items() if type(x) in (int, float) and x in range(5)}
         varying = {name: x for name, x in options.items() if name not in fixed}

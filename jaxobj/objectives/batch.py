@@ -58,6 +58,8 @@ def _is_pair_of_data(item: Any) -> bool:
 
 def with_arrays(batch: Batch) -> Batch:
     """The batch with its lists and tables as arrays that `jit` takes unharmed, and a mask or weight for each row."""
+    if _is_plain(batch):
+        return batch
 
     def converted(x: Any) -> Any:
         return as_array("inputs", x) if hasattr(x, "__array__") and not isinstance(x, jax.Array) else x
@@ -71,15 +73,15 @@ def with_arrays(batch: Batch) -> Batch:
     return Batch(inputs, targets, *(x if x is None else per_row(x) for x in batch[2:]))
 
 
-def is_ready_for_jit(batch: Any) -> bool:
-    """A quick test that `with_arrays` has nothing to do."""
+def _is_plain(batch: Batch) -> bool:
+    """A quick test that `with_arrays` has nothing to do, for loops over many small batches."""
     for x in jax.tree.leaves(batch):
         if type(x) is np.ndarray:
-            if x.dtype.char in "lLqQO" and as_array("A batch's array", x) is not x:
+            if x.dtype.char not in "f?idBe" and as_array("A batch's array", x) is not x:
                 return False
         elif not isinstance(x, jax.Array):
             return False
-    return True
+    return all(x is None or (is_array(x) and x.shape[:1] != (1,)) for x in batch[2:])
 
 
 def split_rows(tree: Tree) -> tuple[list[Data], Rest]:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxobj.inputs.arrays import Tree, is_concrete
+from jaxobj.inputs.names import function_name
 from jaxobj.inputs.trees import split_floats
 from jaxobj.objectives.batch import Batch, finite_where_masked, split_rows, with_arrays
 from jaxobj.objectives.keys import fold_keys
@@ -46,7 +47,12 @@ class ModelLoss:
         return self._run(weighted_entries, Tiles.values, params, batch, kwargs)[0]
 
     def _predict(self, params: Tree, inputs: Tree, weights: Array | None, kwargs: dict[str, Any]) -> tuple:
-        output = self.model(params, finite_where_masked(inputs, weights) if self.cleans_inputs else inputs, **kwargs)
+        inputs = finite_where_masked(inputs, weights) if self.cleans_inputs else inputs
+        try:
+            output = self.model(params, inputs, **kwargs)
+        except (TypeError, ValueError, LookupError, AttributeError) as error:
+            error.add_note(_about_the_call(self.model, params, kwargs))
+            raise
         if not self.has_aux:
             return output, None
         if not isinstance(output, tuple) or isinstance(output, LinearHead) or len(output) != 2:
@@ -85,6 +91,19 @@ class ModelLoss:
         if is_concrete(targets):  # Inside the loop they are traced, so a bad one would give NaN and no reason.
             jax.eval_shape(lambda prediction: finish(self.loss, prediction, targets, weights), predicted[0])
         return tiles
+
+
+def _about_the_call(model: Callable, params: Tree, kwargs: dict[str, Any]) -> str:
+    """How a model that failed was called, and the usual mistakes that this could show."""
+    keywords = "".join(f", {name}=..." for name in kwargs)
+    note = f"jaxobj called the model as {function_name(model)}(params, inputs{keywords})."
+    if kwargs:
+        note += " Other keywords go to the model. Masks and weights go in jo.Batch(inputs, targets, mask, weight)."
+    if type(params).__module__.startswith("jaxobj."):
+        note += f" params is a {type(params).__name__}: pass its .params."
+    if str(getattr(getattr(model, "func", model), "__module__", "")).startswith(("jaxobj.losses", "optax.losses")):
+        note += " That is a loss, and the order is jo.objective(model, loss)."
+    return note
 
 
 def _shapes_for(count: int, prediction: Tree) -> Tree:

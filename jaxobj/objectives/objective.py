@@ -10,11 +10,12 @@ from jax import Array
 
 from jaxobj.inputs.arrays import Tree, is_floating, promoted
 from jaxobj.inputs.domains import require_count
+from jaxobj.inputs.names import function_name
 from jaxobj.inputs.trees import for_jit
 from jaxobj.numerics.devices import varying, varying_axes
-from jaxobj.objectives.batch import as_batch
+from jaxobj.objectives.batch import as_batch, with_arrays
 from jaxobj.objectives.model_loss import ModelLoss
-from jaxobj.penalties.penalty import Penalty, as_penalty, function_name
+from jaxobj.penalties.penalty import Penalty, as_penalty
 from jaxobj.reduction.entries import Loss
 
 
@@ -57,13 +58,13 @@ class Objective:
 
     def total(self, terms: Terms) -> Array:
         """The value of the objective, from its terms."""
-        return terms.loss + terms.penalty if self.penalty.terms or self.penalty.functions else terms.loss
+        return terms.loss if self.penalty.is_empty else terms.loss + terms.penalty
 
     def __repr__(self) -> str:
         if not isinstance(self.data, ModelLoss):
             return f"penalized({function_name(self.data)}, {self.penalty})"
         data, shown = self.data, [function_name(self.data.model), function_name(self.data.loss)]
-        shown += [f"penalty={self.penalty}"] * bool(self.penalty.terms or self.penalty.functions)
+        shown += [] if self.penalty.is_empty else [f"penalty={self.penalty}"]
         defaults = {"reduction": "mean", "has_aux": False, "axis_name": None}
         shown += [f"{key}={getattr(data, key)!r}" for key, usual in defaults.items() if getattr(data, key) != usual]
         text = f"objective({', '.join(shown)})"
@@ -137,6 +138,11 @@ def model_loss_of(objective: Objective, user: str) -> ModelLoss:
             "have. Build the objective with jo.objective(model, loss)."
         )
     return objective.data
+
+
+def batch_for(objective: Objective, batch: Any) -> Any:
+    """The batch in a form that `jit` takes unharmed. That of a plain function is its own business."""
+    return with_arrays(as_batch(batch)) if isinstance(objective.data, ModelLoss) else batch
 
 
 def check_batch(objective: Objective, params: Tree, batch: Any, model_kwargs: dict[str, Any]) -> None:

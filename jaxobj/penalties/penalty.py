@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ from jax import Array
 
 from jaxobj.inputs.arrays import Data, Tree, as_array, is_concrete, is_floating, promoted, working_dtype
 from jaxobj.inputs.domains import NON_NEGATIVE, nan_unless
+from jaxobj.inputs.names import function_name, shown
 from jaxobj.penalties.leaves import leaves_of
 from jaxobj.penalties.selection import Select, name_of, path_of, selected
 from jaxobj.penalties.shrinkage import Shrinkage, norm
@@ -20,20 +22,6 @@ from jaxobj.penalties.weights import weights
 
 def _static(**options: Any) -> Any:
     return dataclasses.field(metadata={"static": True}, **options)
-
-
-def function_name(fn: Any) -> str:
-    """A short name for a function, a partial or a callable object."""
-    if isinstance(fn, functools.partial):
-        options = ", ".join(f"{key}={_shown(value)}" for key, value in fn.keywords.items())
-        return f"{function_name(fn.func)}({options})"
-    return getattr(fn, "__name__", type(fn).__name__)
-
-
-def _shown(x: Any) -> str:
-    if np.ndim(x) or not is_concrete(x):
-        return "<array>"
-    return f"{float(x):g}" if isinstance(x, float) or is_floating(x) else str(x)
 
 
 @jax.tree_util.register_dataclass
@@ -47,7 +35,7 @@ class _Term:
     def __str__(self) -> str:
         axis = f", axis={self.axis[0] if len(self.axis) == 1 else self.axis}" if self.axis else ""
         select = "" if self.select is weights else f", select={name_of(self.select)}"
-        return f"{self.kind}({_shown(self.strength)}{axis}{select})"
+        return f"{self.kind}({shown(self.strength)}{axis}{select})"
 
     def checked_strength(self, dtype: Any) -> Array:
         return _non_negative(self.strength, dtype)
@@ -101,6 +89,18 @@ class Penalty:
 
     def __repr__(self) -> str:
         return " + ".join([*map(str, self.terms), *map(function_name, self.functions)]) or "no penalty"
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.terms and not self.functions
+
+    def effect(self, params: Tree) -> Counter:
+        """What the penalty does to these parameters, as far as can be known while tracing, to compare with `==`."""
+        terms = [
+            (term.kind, term.axis, np.float32(term.strength) if is_concrete(term.strength) else None, *flags)
+            for term, flags in self._chosen(params)
+        ]
+        return Counter([*terms, *map(function_name, self.functions)])
 
     def _chosen(self, params: Tree) -> Iterator[tuple[_Term, list[bool]]]:
         found: dict[int, list[bool]] = {}

@@ -13,6 +13,7 @@ from jaxobj.inputs.arrays import (
     Tree,
     as_arrays,
     is_array,
+    is_floating,
     on_host_if_concrete,
     to_device_if_eager,
     widened,
@@ -44,7 +45,7 @@ def loss_entries(loss: Loss, prediction: Tree, target: Tree, weights: Array | No
 
 def _wide(x: Data, dtype: Any) -> Any:
     """The working precision for floats. Integers stay integers, of at least 32 bits."""
-    return dtype if jnp.issubdtype(jnp.result_type(x), jnp.floating) else jnp.result_type(widened(x))
+    return dtype if is_floating(x) or type(x) is float else jnp.result_type(widened(x))
 
 
 def _cast(x: Data, dtype: Any) -> Array:

@@ -13,7 +13,8 @@ from jaxobj.inputs.domains import NON_NEGATIVE, nan_unless, require_count
 from jaxobj.inputs.trees import split_floats
 from jaxobj.objectives.objective import Objective, model_loss_of
 from jaxobj.reduction.totals import weighted_mean
-from jaxobj.training.pairing import checked, paired
+from jaxobj.training.pairing import first_state, paired, require_optimizer
+from jaxobj.training.proximal import require_unchained
 
 
 class AccumulateState(NamedTuple):
@@ -41,17 +42,16 @@ def accumulate(
     2.0
     """
     is_mean = model_loss_of(objective, "accumulate").reduction == "mean"
-    steps, inner, penalty = (
-        require_count("steps", steps),
-        checked(optimizer, objective.penalty),
-        objective.penalty,
-    )
-    repeats_penalty = not is_mean and bool(penalty.terms or penalty.functions)
+    require_optimizer(optimizer)
+    steps, inner, penalty = require_count("steps", steps), optax.with_extra_args_support(optimizer), objective.penalty
+    repeats_penalty = not is_mean and not penalty.is_empty
 
     def init(params: Tree) -> AccumulateState:
         floats = split_floats(params)[0]
         zeros, (weight, *_) = [jnp.zeros_like(*promoted(x)) for x in floats], promoted(0, *floats)
-        return AccumulateState(jnp.zeros((), jnp.int32), zeros, weight, inner.init(params))
+        inner_state = first_state(optimizer, penalty, params)
+        require_unchained(inner_state)
+        return AccumulateState(jnp.zeros((), jnp.int32), zeros, weight, inner_state)
 
     def update(
         grads: Tree, state: AccumulateState, params: Tree = None, *, weight: Data | None = None, **extra: Any

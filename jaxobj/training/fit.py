@@ -14,10 +14,10 @@ from jaxobj.inputs.arrays import Tree
 from jaxobj.inputs.domains import require_count
 from jaxobj.inputs.progress import progress_bar
 from jaxobj.inputs.trees import for_jit, split_floats, trainable
-from jaxobj.objectives.batch import as_batch, is_one_batch, with_arrays
-from jaxobj.objectives.model_loss import ModelLoss
+from jaxobj.objectives.batch import is_one_batch
 from jaxobj.objectives.objective import check_batch, penalized
-from jaxobj.training.pairing import checked
+from jaxobj.training.pairing import first_state, require_optimizer
+from jaxobj.training.proximal import require_unchained
 from jaxobj.training.steps import ArraySteps, Carry, Setup, StreamSteps, Window, step
 
 _WINDOW_SECONDS = 0.1
@@ -70,35 +70,30 @@ def fit(
     >>> round(float(fit(slope, jnp.zeros(()), data, optax.sgd(0.3), epochs=5).params), 4)
     3.0
     """
-    objective, epochs, kwargs = (
-        penalized(objective, None),
-        require_count("epochs", epochs),
-        model_kwargs or {},
-    )
-    checked(optimizer, objective.penalty)
+    objective, epochs = penalized(objective, None), require_count("epochs", epochs)
+    require_optimizer(optimizer)
     floats, rest = split_floats(trainable(params))
-    setup = Setup(objective, rest, for_jit(kwargs))
+    setup = Setup(optimizer, objective, rest, for_jit(model_kwargs or {}))
     source: ArraySteps | StreamSteps
     if is_one_batch(data):
-        data = with_arrays(as_batch(data)) if isinstance(objective.data, ModelLoss) else data
-
         size = 32 if batch_size is None else require_count("batch_size", batch_size)
-        source = ArraySteps(optimizer, setup, data, epochs, size, jax.random.key(0) if key is None else key)
+        source = ArraySteps(setup, data, epochs, size, jax.random.key(0) if key is None else key)
     elif batch_size is not None:
         raise ValueError("batch_size cuts up arrays, but data is an iterable of batches. Leave it out.")
     else:
-        source = StreamSteps(optimizer, setup, data, epochs)
+        source = StreamSteps(setup, data, epochs)
 
-    carry = Carry(floats, optimizer.init(rest.alone(floats)), jnp.zeros((), jnp.int32))
+    carry = Carry(floats, first_state(optimizer, objective.penalty, rest.alone(floats)), jnp.zeros((), jnp.int32))
+    require_unchained(carry.state)
     history: list[np.ndarray] = []
     recent: list[Window] = []  # The last window that was finite, then the one being checked.
-    with progress_bar(source.total, "step", progress) as bar:
+    with progress_bar("step", progress, total=source.total) as bar:
 
         def check(window: Window) -> None:
             values = window.values()
             recent[:] = [*recent[-1:], window]
             if not np.isfinite(values).all():
-                raise _failure(optimizer, setup, recent, history, values)
+                raise _failure(setup, recent, history, values)
             history.append(values)
             bar.set_postfix_str(f"objective={values.mean():.4g}", refresh=False)
             bar.update(len(values))
@@ -110,12 +105,12 @@ def fit(
                 check(pending)
             carry, pending = sent
             elapsed, clock = time.perf_counter() - clock, time.perf_counter()
-            length = min(2 * length, 1024) if elapsed < _WINDOW_SECONDS else max(length // 2, 1)
+            length = min(2 * length, source.longest) if elapsed < _WINDOW_SECONDS else max(length // 2, 1)
         if pending is None:
             raise ValueError("data holds no batches to train on.")
         check(pending)
     if not _all_finite(carry.floats) and _all_finite(floats):
-        raise _failure(optimizer, setup, recent, history[:-1], np.append(history[-1], np.nan))
+        raise _failure(setup, recent, history[:-1], np.append(history[-1], np.nan))
     return Fit(rest.join(carry.floats), np.concatenate(history), carry.state)
 
 
@@ -123,16 +118,16 @@ def _all_finite(floats: list[Array]) -> bool:
     return all(np.isfinite(x).all() for x in jax.device_get(floats))
 
 
-def _failure(optimizer: Any, setup: Setup, windows: list[Window], history: list, values: np.ndarray) -> NonFiniteLoss:
+def _failure(setup: Setup, windows: list[Window], history: list, values: np.ndarray) -> NonFiniteLoss:
     """Replay the last steps to find the last good parameters, so that no step has to keep a copy."""
     bad = int(np.isfinite(values).argmin())
     steps = [(window, i) for window in windows[:-1] for i in range(window.length)]
     steps += [(windows[-1], i) for i in range(bad)]
     carry = good = windows[0].start
     for window, i in steps:
-        good, (carry, _) = carry, step(optimizer, setup, carry, window.batch(i))
+        good, (carry, _) = carry, step(setup, carry, window.batch(i))
     if steps:  # If the newest parameters still do well on the batch before, the fault is in the new batch.
-        _, value = step(optimizer, setup, carry, steps[-1][0].batch(steps[-1][1]))
+        _, value = step(setup, carry, steps[-1][0].batch(steps[-1][1]))
         good = carry if np.isfinite(value) and _all_finite(carry.floats) else good
 
     params, before = setup.rest.join(good.floats), np.concatenate([*history, values[:bad]])

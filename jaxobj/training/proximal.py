@@ -6,6 +6,7 @@ the negated gradient, and the weight stays zero until that average is more than 
 average's rate has no units, so nothing depends on the scale of the data or on the optimizer's step.
 """
 
+from collections import OrderedDict
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +18,7 @@ from jaxobj.inputs.arrays import Tree, promoted
 from jaxobj.inputs.domains import Domain
 from jaxobj.objectives.objective import Objective
 from jaxobj.penalties.shrinkage import Shrinkage, norm, unit
-from jaxobj.training.pairing import checked, paired
+from jaxobj.training.pairing import first_state, holds, paired, require_optimizer
 
 
 class ProximalState(NamedTuple):
@@ -48,19 +49,21 @@ def proximal(
         raise TypeError("proximal reads the penalty from jo.objective(...) or jo.penalized(fn, penalty). Pass one.")
     if averaging is not None:
         Domain(lambda x: (x > 0) & (x <= 1), "above 0 and at most 1").require("averaging", averaging)
-    inner = checked(optimizer, objective.penalty)
+    require_optimizer(optimizer)
+    inner = optax.with_extra_args_support(optimizer)
 
     def init(params: Tree) -> ProximalState:
         leaves, structure = jax.tree.flatten(params)
         pairs = zip(objective.penalty.per_leaf(params), leaves, strict=True)
         subgradient = [p.kink_gradient(*promoted(w)) if p.kinks else None for p, w in pairs]
-        return ProximalState(jnp.zeros((), jnp.int32), jax.tree.unflatten(structure, subgradient), inner.init(params))
+        inner_state = first_state(optimizer, objective.penalty, params)
+        if holds(inner_state, ProximalState):
+            raise ValueError("The optimizer already has jo.proximal in it, which would count the penalty twice.")
+        return ProximalState(jnp.zeros((), jnp.int32), jax.tree.unflatten(structure, subgradient), inner_state)
 
     def update(grads: Tree, state: ProximalState, params: Tree = None, **extra: Any) -> tuple[Tree, ProximalState]:
         if params is None:
             raise ValueError("proximal needs the parameters: call update(grads, state, params).")
-        if "value_fn" in extra:
-            raise ValueError("proximal is for first-order optimizers, not line searches. Use jo.minimize.")
         structure: Any
         leaves, structure = jax.tree.flatten(params)
         penalties = objective.penalty.per_leaf(params)
@@ -80,11 +83,22 @@ def proximal(
             w, step = leaves[i].astype(s.dtype), u.astype(s.dtype)
             step, subgradient[i] = _step(penalties[i], w, step, s, pulls[i], rate)
             updates[i] = step.astype(u.dtype) if u.dtype == leaves[i].dtype else step  # −w must stay exact.
-        return jax.tree.unflatten(structure, updates), ProximalState(
-            count, jax.tree.unflatten(structure, subgradient), inner_state
-        )
+        return structure.unflatten(updates), ProximalState(count, structure.unflatten(subgradient), inner_state)
 
     return paired(init, update, objective.penalty)
+
+
+def require_unchained(state: optax.OptState) -> None:
+    """Raise if this is the state of an optimizer that has `proximal` as one link of a chain."""
+
+    def is_chain(node: Any) -> bool:
+        return type(node) in (tuple, OrderedDict) and len(node) > 1
+
+    if holds([node for node in jax.tree.leaves(state, is_chain) if is_chain(node)], ProximalState):
+        raise ValueError(
+            "jo.proximal is one link of a chain, whose other links would change which weights are zero. Put the "
+            "chain inside: jo.proximal(optax.chain(optax.clip_by_global_norm(1.0), optax.adam(1e-3)), objective)."
+        )
 
 
 def _step(penalty: Shrinkage, w: Array, u: Array, s: Array, pull: Array, rate: Any) -> tuple[Array, Array]:

@@ -1,5 +1,6 @@
 """The training steps of `fit`, sent to the device a window at a time, from arrays or from an iterable."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sized
@@ -11,15 +12,12 @@ import numpy as np
 import optax
 from jax import Array
 
-from jaxobj.inputs.trees import Rest, for_jit
-from jaxobj.objectives.batch import as_batch, is_ready_for_jit, split_rows, with_arrays, with_dead_rows
+from jaxobj.inputs.trees import Rest, for_jit, jit_with
+from jaxobj.objectives.batch import split_rows, with_dead_rows
 from jaxobj.objectives.keys import fold_keys
-from jaxobj.objectives.model_loss import ModelLoss
-from jaxobj.objectives.objective import Objective, model_loss_of
+from jaxobj.objectives.objective import Objective, batch_for, model_loss_of
 from jaxobj.training.accumulate import AccumulateState
-
-_LONGEST_ON_DEVICE = 1024
-_LONGEST_FROM_HOST = 32  # Batches are kept until their window has been checked.
+from jaxobj.training.pairing import holds
 
 
 class Carry(NamedTuple):
@@ -28,8 +26,12 @@ class Carry(NamedTuple):
     step: Array
 
 
-class Setup(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Setup:
     """What stays the same from step to step."""
+
+    optimizer: optax.GradientTransformation = dataclasses.field(metadata={"static": True})
 
     objective: Objective
     rest: Rest
@@ -45,8 +47,8 @@ class Window(NamedTuple):
     values: Callable[[], np.ndarray]  # Waits for the device.
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def step(optimizer: Any, setup: Setup, carry: Carry, batch: Any) -> tuple[Carry, Array]:
+@jax.jit
+def step(setup: Setup, carry: Carry, batch: Any) -> tuple[Carry, Array]:
     objective, kwargs = setup.objective, fold_keys(setup.kwargs.join([]), carry.step)
 
     def value_of(floats: list[Array]) -> tuple[Array, Array | None]:
@@ -54,36 +56,30 @@ def step(optimizer: Any, setup: Setup, carry: Carry, batch: Any) -> tuple[Carry,
         return objective.total(terms), terms.weight
 
     (value, weight), grads = jax.value_and_grad(value_of, has_aux=True)(carry.floats)
-    extra = {"value": value, "weight": weight} if isinstance(carry.state, AccumulateState) else {"value": value}
+    extra = {"value": value, "weight": weight} if holds(carry.state, AccumulateState) else {"value": value}
     params, grads = setup.rest.alone(carry.floats), setup.rest.alone(grads)
-    updates, state = optax.with_extra_args_support(optimizer).update(grads, carry.state, params, **extra)
+    updates, state = optax.with_extra_args_support(setup.optimizer).update(grads, carry.state, params, **extra)
     return Carry(jax.tree.leaves(optax.apply_updates(params, updates)), state, carry.step + 1), value
 
 
-@functools.lru_cache(8)
-def _step_on_leaves(optimizer: Any, structure: Any) -> Callable:
-    """`step` with its static parts bound, which spares each call the comparison of them."""
-    return jax.jit(lambda leaves, carry, batch: step(optimizer, structure.unflatten(leaves), carry, batch))
-
-
 class StreamSteps:
-    def __init__(self, optimizer: Any, setup: Setup, batches: Iterable, epochs: int) -> None:
+    longest = 32  # Batches are kept until their window has been checked.
+
+    def __init__(self, setup: Setup, batches: Iterable, epochs: int) -> None:
         if epochs > 1 and isinstance(batches, Iterator):
             raise ValueError(
                 f"data is an iterator, which is spent after one of the {epochs} epochs. Pass a list or a data "
                 "loader, or let the iterator yield every epoch."
             )
         self.total = epochs * len(batches) if isinstance(batches, Sized) else None
-        self._has_model = isinstance(setup.objective.data, ModelLoss)
-        leaves, structure = jax.tree.flatten(setup)
-        self._step = functools.partial(_step_on_leaves(optimizer, structure), leaves)
+        self._objective = setup.objective
+        self._step = jit_with(step, setup)
         self._stream = itertools.chain.from_iterable(itertools.repeat(batches, epochs))
 
     def send(self, start: Carry, length: int) -> tuple[Carry, Window] | None:
         carry, batches, values = start, [], []
-        for batch in itertools.islice(self._stream, min(length, _LONGEST_FROM_HOST)):
-            if self._has_model and not is_ready_for_jit(batch):
-                batch = with_arrays(as_batch(batch))
+        for given in itertools.islice(self._stream, length):
+            batch = batch_for(self._objective, given)
             carry, value = self._step(carry, batch)
             batches.append(batch)
             values.append(value)
@@ -98,31 +94,27 @@ def _rows_at(data: Rest, index: Array, padded: bool) -> Any:
     return with_dead_rows(batch, index >= 0) if padded else batch
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=0)
 def _steps(
-    optimizer: Any,
-    padded: bool,
-    setup: Setup,
-    data: Rest,
-    order: Array,
-    first: Array,
-    count: Array,
-    carry: Carry,
+    padded: bool, setup: Setup, data: Rest, order: Array, first: Array, count: Array, carry: Carry
 ) -> tuple[Carry, Array]:
     def one(i: Array, carry: Carry) -> tuple[Carry, Array]:
-        return step(optimizer, setup, carry, _rows_at(data, order[first + i], padded))
+        return step(setup, carry, _rows_at(data, order[first + i], padded))
 
     def body(i: Array, both: tuple[Carry, Array]) -> tuple[Carry, Array]:
         carry, value = one(i, both[0])
         return carry, both[1].at[i].set(value)
 
     after, value = jax.eval_shape(one, count, carry)  # An optimizer may widen its state on first use.
-    start = optax.tree.cast_like(carry, after), jnp.zeros(_LONGEST_ON_DEVICE, value.dtype)
+    start = optax.tree.cast_like(carry, after), jnp.zeros(ArraySteps.longest, value.dtype)
     return jax.lax.fori_loop(jnp.zeros_like(count), count, body, start)
 
 
 class ArraySteps:
-    def __init__(self, optimizer: Any, setup: Setup, data: Any, epochs: int, size: int, key: Array) -> None:
+    longest = 1024
+
+    def __init__(self, setup: Setup, data: Any, epochs: int, size: int, key: Array) -> None:
+        data = batch_for(setup.objective, data)
         self._count = len(split_rows(data)[0][0])
         self._size = min(size, max(self._count, 1))
         self._per_epoch, self._padded = -(-self._count // self._size), self._count % self._size != 0
@@ -130,7 +122,7 @@ class ArraySteps:
             model_loss_of(setup.objective, f"Padding {self._count} rows to batches of {size}")
         self.total = self._left = epochs * self._per_epoch
         self._data = jax.tree.map(jnp.asarray, for_jit(data))
-        self._run = functools.partial(_steps, optimizer, self._padded, setup, self._data)
+        self._run = functools.partial(_steps, self._padded, setup, self._data)
         self._shuffler = np.random.default_rng(np.asarray(jax.random.key_data(key)))
         self._order, self._next = jnp.zeros(0), 0
 
@@ -143,12 +135,9 @@ class ArraySteps:
             return None
         if self._next == len(self._order):
             epochs = max(1, 4096 // self._count)  # Short epochs are sent several at a time.
-            self._order, self._next = (
-                jnp.asarray(np.concatenate([self._shuffled() for _ in range(epochs)])),
-                0,
-            )
+            self._order, self._next = jnp.asarray(np.concatenate([self._shuffled() for _ in range(epochs)])), 0
         order, first = self._order, self._next
-        length = min(length, _LONGEST_ON_DEVICE, len(order) - first, self._left)
+        length = min(length, len(order) - first, self._left)
         self._next, self._left = first + length, self._left - length
         carry, values = self._run(order, first, length, start)
 

@@ -1,17 +1,17 @@
 """The expected loss, and its standard error, from a stream of held-out batches."""
 
+import itertools
 import math
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxobj.inputs.arrays import Tree
 from jaxobj.inputs.progress import progress_bar
-from jaxobj.inputs.trees import Rest, for_jit
+from jaxobj.inputs.trees import Rest, for_jit, jit_with
 from jaxobj.objectives.batch import Batch, as_batch, is_one_batch, split_rows, with_arrays, with_dead_rows
 from jaxobj.objectives.keys import fold_keys
 from jaxobj.objectives.objective import Objective, check_batch, model_loss_of
@@ -54,24 +54,46 @@ class _Moments(NamedTuple):
         return _Moments(rows, self.mean + shift, total, self.ww + w @ w, ew, ee)
 
 
-@jax.jit
-def _per_row(objective: Objective, inputs: Rest, batch: Rest, number: Array) -> tuple[Array, Array]:
-    (params, kwargs), rows = inputs.join([]), batch.join([])
-    values = model_loss_of(objective, "evaluate").entries(params, rows, fold_keys(kwargs, number))
-    weights = weighted(jnp.ones_like(values), entry_weights(rows.mask, rows.weight))
-    within = tuple(range(1, values.ndim))
-    return values.sum(within), weights.sum(within)
+def _per_row(fixed: tuple[Objective, Rest], rows: list[Array], rest: Rest, number: Array) -> Array:
+    """Each row's weighted loss and its weight, as (2, rows)."""
+    objective, (params, kwargs), batch = fixed[0], fixed[1].join([]), rest.join(rows)
+    values = model_loss_of(objective, "evaluate").entries(params, batch, fold_keys(kwargs, number))
+    weights = weighted(jnp.ones_like(values), entry_weights(batch.mask, batch.weight))
+    return jnp.stack([x.sum(tuple(range(1, values.ndim))).ravel() for x in (values, weights)])
 
 
-def _padded(batch: Batch, usual: int) -> Batch:
+def _padded(rows: list[Array], rest: Rest, usual: int) -> tuple[list[Array], Rest]:
     """Masked copies of rows added up to the usual size or a power of 2, so that few sizes need compiling."""
-    rows, rest = split_rows(batch)
     count = len(rows[0])
     size = usual if usual // 2 < count <= usual else 1 << (count - 1).bit_length()
     if size == count:
-        return batch
+        return rows, rest
     index = np.arange(size)
-    return with_dead_rows(rest.join([np.asarray(x)[index % count] for x in rows]), index < count)
+    return split_rows(with_dead_rows(rest.join([np.asarray(x)[index % count] for x in rows]), index < count))
+
+
+def _results(objective: Objective, params: Tree, batches: Iterable, kwargs: dict[str, Any]) -> Iterator[np.ndarray]:
+    """`_per_row` of each batch that has rows. A result is read while the device works on the next."""
+    per_row = jit_with(_per_row, (objective, for_jit((params, kwargs))))
+
+    def read(batch: Batch, result: Array) -> np.ndarray:
+        values = np.asarray(result)
+        if np.isnan(values).any():
+            check_batch(objective, params, batch, kwargs)
+        return values
+
+    pending, usual = None, 0
+    for number, given in enumerate(batches):
+        batch = with_arrays(as_batch(given))
+        rows, rest = split_rows(batch)
+        if len(rows[0]):
+            usual = usual or len(rows[0])
+            result = per_row(*_padded(rows, rest, usual), number)
+            if pending is not None:
+                yield read(*pending)
+            pending = batch, result
+    if pending is not None:
+        yield read(*pending)
 
 
 def evaluate(
@@ -89,25 +111,11 @@ def evaluate(
     """
     objective = Objective(model_loss_of(objective, "evaluate"), Penalty())
     batches = [batches] if is_one_batch(batches) else batches
-    inputs, moments, pending, first = for_jit((params, model_kwargs)), _Moments(), None, 0
-
-    def added(batch: Batch, results: tuple[Array, Array]) -> _Moments:
-        s, w = (np.asarray(x, np.float64).ravel() for x in results)
-        if np.isnan(s).any():
-            check_batch(objective, params, batch, model_kwargs)
-        return moments.plus(s, w)
-
-    with progress_bar(len(batches) if isinstance(batches, Sized) else None, "batch", progress) as bar:
-        for number, given in enumerate(batches):
-            batch = with_arrays(as_batch(given))
-            count = len(split_rows(batch)[0][0])
-            if count:
-                first = first or count
-                results = _per_row(objective, inputs, for_jit(_padded(batch, first)), number)
-                moments = moments if pending is None else added(*pending)  # The device is busy meanwhile.
-                pending = batch, results
-            bar.update()
-    moments = moments if pending is None else added(*pending)
+    moments = _Moments()
+    with progress_bar("batch", progress, iterable=batches) as bar:
+        results = _results(objective, params, bar, model_kwargs)
+        while some := list(itertools.islice(results, 32)):
+            moments = moments.plus(*np.concatenate(some, 1, dtype=np.float64))
     if not moments.rows:
         raise ValueError("There is no live row to evaluate: the batches are empty, spent, or wholly masked.")
     n = moments.rows

@@ -39,8 +39,9 @@ def test_an_iterable_matches_a_loop_in_numpy():
 
 def test_masks_weights_and_accumulation():
     data = jo.Batch(ONES, np.where(Y == 3, np.nan, Y), Y != 3, Y)
-    fit = jo.fit(MEAN, 0.0, data, jo.accumulate(optax.sgd(0.5), MEAN, 3), batch_size=4)
-    assert_close(fit.params, np.average(Y, weights=Y * (Y != 3)))
+    every3 = jo.accumulate(optax.sgd(0.5), MEAN, 3)
+    for optimizer in every3, optax.apply_if_finite(every3, 1):
+        assert_close(jo.fit(MEAN, 0.0, data, optimizer, batch_size=4).params, np.average(Y, weights=Y * (Y != 3)))
 
 
 def test_each_step_gets_a_fresh_key():

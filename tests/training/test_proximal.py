@@ -197,6 +197,6 @@ def test_misuse_raises():
     with pytest.raises(ValueError, match="params"):
         optimizer.update(w, optimizer.init(w))
     with pytest.raises(ValueError, match="jo.minimize"):
-        optimizer.update(w, optimizer.init(w), w, value_fn=SHIFTED)
+        jo.proximal(optax.lbfgs(), SHIFTED).init(w)
     with pytest.raises(TypeError, match="jo.objective"):
         jo.proximal(optax.sgd(0.1), jo.l1(1))

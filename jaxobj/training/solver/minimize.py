@@ -12,9 +12,7 @@ from jax import Array
 from jaxobj.inputs.arrays import Data, Tree, is_concrete, promoted
 from jaxobj.inputs.domains import NON_NEGATIVE, require_count
 from jaxobj.inputs.trees import Rest, for_jit, split, split_floats, trainable
-from jaxobj.objectives.batch import as_batch, with_arrays
-from jaxobj.objectives.model_loss import ModelLoss
-from jaxobj.objectives.objective import Objective, check_batch, penalized
+from jaxobj.objectives.objective import Objective, batch_for, check_batch, penalized
 from jaxobj.penalties.penalty import Penalty, l1
 from jaxobj.penalties.shrinkage import norm
 from jaxobj.training.solver.descent import Descent
@@ -37,11 +35,15 @@ class Solution(NamedTuple):
         return "Solution(<traced>)"
 
 
-def _prepared(objective: Callable, params: Tree, batch: Any, kwargs: dict[str, Any]) -> tuple[Objective, Rest]:
+def _prepared(objective: Callable, params: Tree, batch: Any) -> tuple[Objective, Tree, Any]:
     objective = penalized(objective, None)
-    if isinstance(objective.data, ModelLoss):
-        batch = with_arrays(as_batch(batch))
-    return objective, for_jit((trainable(params), batch, kwargs))
+    return objective, trainable(params), batch_for(objective, batch)
+
+
+def _explain_nan(result: Array, objective: Objective, params: Tree, batch: Any, kwargs: dict[str, Any]) -> None:
+    """Raise about a bad target or weight, unless the result shows that there is none."""
+    if not is_concrete(result) or np.isnan(result):
+        check_batch(objective, params, batch, kwargs)
 
 
 @jax.custom_jvp
@@ -80,11 +82,9 @@ def minimize(
         NON_NEGATIVE.require("tolerance", tolerance)
     if is_concrete(max_steps):
         max_steps = min(require_count("max_steps", np.asarray(max_steps)[()]), 2**31 - 1)
-    objective, inputs = _prepared(objective, params, batch, model_kwargs)
-    floats, value, converged, steps = _solve(objective, inputs, tolerance, max_steps)
-    params, batch, _ = inputs.join([])
-    if not is_concrete(value) or np.isnan(value):
-        check_batch(objective, params, batch, model_kwargs)
+    objective, params, batch = _prepared(objective, params, batch)
+    floats, value, converged, steps = _solve(objective, for_jit((params, batch, model_kwargs)), tolerance, max_steps)
+    _explain_nan(value, objective, params, batch, model_kwargs)
     floats, value = _not_differentiable((floats, value))
     return Solution(split_floats(params)[1].join(floats), value, converged, steps)
 
@@ -107,10 +107,9 @@ def kkt_residual(objective: Callable[..., Any], params: Tree, batch: Any, **mode
     >>> float(kkt_residual(lasso, jnp.zeros(1), (1.0, 2.0)))
     3.0
     """
-    objective, inputs = _prepared(objective, params, batch, model_kwargs)
-    residual = _kkt_residual(objective, inputs)
-    if not is_concrete(residual) or np.isnan(residual):
-        check_batch(objective, *inputs.join([]))
+    objective, params, batch = _prepared(objective, params, batch)
+    residual = _kkt_residual(objective, for_jit((params, batch, model_kwargs)))
+    _explain_nan(residual, objective, params, batch, model_kwargs)
     return residual
 
 
@@ -133,9 +132,15 @@ def zeroing_strength(objective: Objective, params: Tree, batch: Any, **model_kwa
     >>> round(float(zeroing_strength(least_squares, jnp.zeros(1), (1.0, 2.0))), 4)
     4.0
     """
-    objective, inputs = _prepared(objective, params, batch, model_kwargs)
-    params, batch, _ = inputs.join([])
-    check_batch(objective, params, batch, model_kwargs)
+    objective, params, batch = _prepared(objective, params, batch)
+    strength = _zeroing_strength(objective, for_jit((params, batch, model_kwargs)))
+    _explain_nan(strength, objective, params, batch, model_kwargs)
+    return strength
+
+
+@jax.jit
+def _zeroing_strength(objective: Objective, inputs: Rest) -> Array:
+    params, batch, model_kwargs = inputs.join([])
     sparse = [term for term in objective.penalty.terms if term.kind != "l2"]
     penalties = (Penalty(tuple(sparse)) if sparse else l1(1.0)).per_leaf(params)
     if any(len(penalty.kinks) > 1 for penalty in penalties):
