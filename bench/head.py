@@ -60,10 +60,7 @@ def _case(tokens: int, features: int, classes: int, masked: float, dtype) -> Row
 
 
 def head(full: bool) -> Iterator[Row]:
-    cases = [(4096, 128, 32768, jnp.float32)] + [
-        (2048, 768, 50257, jnp.float32),
-        (3072, 256, 5000, jnp.float32),
-    ] * full
+    cases = [(4096, 128, 32768, jnp.float32)] + [(2048, 768, 50257, jnp.float32), (3072, 256, 5000, jnp.float32)] * full
     cases += [(*LARGE, jnp.bfloat16)] * (jax.default_backend() != "cpu")
     for *shape, dtype in cases:
         for masked in 0, 0.6:

@@ -21,9 +21,5 @@ def importing(full: bool) -> Iterator[Row]:
     runs = [subprocess.check_output([sys.executable, "-c", _SCRIPT]).split() for _ in range(5)]
     ours, base = (statistics.median(map(float, column)) for column in zip(*runs, strict=True))
     yield Row(
-        "importing",
-        "import",
-        "jax and optax",
-        {OURS: ours, "jax and optax": base},
-        {"jax and optax": base / ours},
+        "importing", "import", "jax and optax", {OURS: ours, "jax and optax": base}, {"jax and optax": base / ours}
     )

@@ -39,10 +39,7 @@ def _ways(entry: peers.Entry) -> dict[str, tuple[Callable, Callable]]:
             grad(lambda p, y, mask, _: jo.reduce_loss(entry.ours, p, y, mask=mask)),
             grad(lambda p, y, mask, _: peer(p, y).mean(where=mask)),
         ),
-        "weighted": (
-            grad(lambda p, y, m, w: jo.reduce_loss(entry.ours, p, y, mask=m, weight=w)),
-            grad(by_hand),
-        ),
+        "weighted": (grad(lambda p, y, m, w: jo.reduce_loss(entry.ours, p, y, mask=m, weight=w)), grad(by_hand)),
         "vmap": (mapped(grad(reduced)), mapped(grad(mean))),
         "bfloat16": (grad(reduced), grad(mean)),
         "eager": (reduced, mean),

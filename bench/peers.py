@@ -134,11 +134,7 @@ CORE = {
         lambda t, p, y: t.nn.functional.gaussian_nll_loss(p[0], y, (2 * p[1]).exp(), full=True),
     ),
     "cross_entropy": Entry(
-        jo.cross_entropy,
-        optax.losses.softmax_cross_entropy_with_integer_labels,
-        _labels,
-        _torch("cross_entropy"),
-        True,
+        jo.cross_entropy, optax.losses.softmax_cross_entropy_with_integer_labels, _labels, _torch("cross_entropy"), True
     ),
     "cross_entropy smoothed": Entry(
         partial(jo.cross_entropy, label_smoothing=0.1),
@@ -153,9 +149,7 @@ CORE = {
 LIKELIHOODS = {
     "laplace_nll": Entry(jo.laplace_nll, lambda p, y: -stats.laplace.logpdf(y, p[0], jnp.exp(p[1])), _two_part),
     "student_t_nll": Entry(
-        partial(jo.student_t_nll, df=4.0),
-        lambda p, y: -stats.t.logpdf(y, 4.0, p[0], jnp.exp(p[1])),
-        _two_part,
+        partial(jo.student_t_nll, df=4.0), lambda p, y: -stats.t.logpdf(y, 4.0, p[0], jnp.exp(p[1])), _two_part
     ),
     "poisson_nll": Entry(jo.poisson_nll, lambda z, y: -stats.poisson.logpmf(y, jnp.exp(z)), _counts),
     "gamma_nll": Entry(

@@ -66,12 +66,7 @@ def _burst(run: Callable[[], Any], seconds: float) -> float:
 
 
 def race(
-    suite: str,
-    case: str,
-    contenders: dict[str, Contender],
-    *,
-    tolerance: float | None = 1e-3,
-    rounds: int = 9,
+    suite: str, case: str, contenders: dict[str, Contender], *, tolerance: float | None = 1e-3, rounds: int = 9
 ) -> Row:
     """Interleave the contenders, in alternating order. The second is the peer that targets refer to."""
     if tolerance is not None:

@@ -18,10 +18,7 @@ def _network(widths: list[int], rows: int):
     rng = np.random.default_rng(0)
     shapes = itertools.pairwise(widths)
     params = [{"w": rng.standard_normal(s, np.float32) / s[0] ** 0.5, "b": np.zeros(s[1], np.float32)} for s in shapes]
-    x, y = (
-        rng.standard_normal((rows, widths[0]), np.float32),
-        rng.integers(widths[-1], size=rows, dtype=np.int32),
-    )
+    x, y = (rng.standard_normal((rows, widths[0]), np.float32), rng.integers(widths[-1], size=rows, dtype=np.int32))
     return jax.device_put((params, jo.Batch(x, y, rng.random(rows) < 0.8)))
 
 
@@ -55,11 +52,7 @@ def _step(objective, optimizer, **extra):
 def _thresholded(params, state, batch):
     """The usual recipe for zeros, which is cheaper than `proximal` and converges to the wrong point."""
     params, state, value = _step(_by_hand, ADAM)(params, state, batch)
-    return (
-        [p | {"w": jnp.sign(p["w"]) * jnp.maximum(jnp.abs(p["w"]) - 1e-7, 0)} for p in params],
-        state,
-        value,
-    )
+    return ([p | {"w": jnp.sign(p["w"]) * jnp.maximum(jnp.abs(p["w"]) - 1e-7, 0)} for p in params], state, value)
 
 
 def _chunks_by_hand(params, batch):

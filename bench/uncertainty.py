@@ -61,17 +61,10 @@ def uncertainty(full: bool) -> Iterator[Row]:
     for shape in [(5, 3000, 100)] + [(5, 32, 7), (8, 60_000, 4)] * full:
         rng = np.random.default_rng(0)
         z, other = jax.device_put(rng.standard_normal((2, *shape), np.float32))
-        rows, labels = (
-            z.reshape(-1, shape[-1]),
-            jnp.asarray(rng.integers(shape[-1], size=shape[0] * shape[1])),
-        )
+        rows, labels = (z.reshape(-1, shape[-1]), jnp.asarray(rng.integers(shape[-1], size=shape[0] * shape[1])))
         for name, ours, peer, args in [
             ("entropy", jo.entropy, _entropy, [z]),
-            (
-                "entropy with gradient",
-                *(jax.grad(lambda z, f=f: f(z).sum()) for f in (jo.entropy, _entropy)),
-                [z],
-            ),
+            ("entropy with gradient", *(jax.grad(lambda z, f=f: f(z).sum()) for f in (jo.entropy, _entropy)), [z]),
             ("multilabel_entropy", jo.multilabel_entropy, _binary_entropy, [z]),
             ("gaussian_entropy", jo.gaussian_entropy, lambda s: s + 1.4189385, [z]),
             ("classification_uncertainty", jo.classification_uncertainty, _classification, [z]),

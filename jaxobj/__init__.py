@@ -1,13 +1,7 @@
 """Any model, any loss and an L1/L2 penalty as one pure `(params, batch) -> scalar`."""
 
 from jaxobj.losses.binary import binary_cross_entropy, binary_focal, hinge, multilabel_cross_entropy
-from jaxobj.losses.location_scale import (
-    gaussian_crps,
-    gaussian_mixture_nll,
-    gaussian_nll,
-    laplace_nll,
-    student_t_nll,
-)
+from jaxobj.losses.location_scale import gaussian_crps, gaussian_mixture_nll, gaussian_nll, laplace_nll, student_t_nll
 from jaxobj.losses.log_link import gamma_nll, negative_binomial_nll, poisson_nll, tweedie_deviance
 from jaxobj.losses.multiclass import (
     brier,

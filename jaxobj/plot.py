@@ -159,12 +159,7 @@ def prediction(
     x, mean, aleatoric, total = (c[columns[0].argsort()] for c in columns)
     inner, outer = (float(ndtri((1 + level) / 2)) * np.sqrt(variance) for variance in (aleatoric, total))
     ax = ax or _new_axes()
-    hatched: dict[str, Any] = {
-        "facecolor": (_ORANGE, 0.2),
-        "edgecolor": _ORANGE,
-        "hatch": "///",
-        "linewidth": 0,
-    }
+    hatched: dict[str, Any] = {"facecolor": (_ORANGE, 0.2), "edgecolor": _ORANGE, "hatch": "///", "linewidth": 0}
     ax.fill_between(x, mean - outer, mean - inner, **hatched)
     labels = {
         ax.plot(x, mean, color=_BLUE)[0]: "mean",

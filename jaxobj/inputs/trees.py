@@ -17,9 +17,9 @@ class Rest:
     """A tree with some leaves taken out. It passes through `jit`, with what is not an array as static."""
 
     arrays: dict[int, Data]
-    others: tuple[tuple[int, Any], ...] = dataclasses.field(metadata={"static": True})
-    places: tuple[int, ...] = dataclasses.field(metadata={"static": True})  # of the leaves taken out
-    structure: Any = dataclasses.field(metadata={"static": True})
+    others: tuple[tuple[int, Any], ...] = jax.tree.static()
+    places: tuple[int, ...] = jax.tree.static()  # of the leaves taken out
+    structure: Any = jax.tree.static()
 
     def join(self, taken: list[Any]) -> Tree:
         leaves = self.arrays | dict(self.others) | dict(zip(self.places, taken, strict=True))

@@ -142,13 +142,7 @@ def _mixture(logits: Array, means: Array, log_scales: Array, target: Array) -> t
     share = posterior.probabilities
     value = (prior.log_total - posterior.log_total - posterior.peak)[..., 0]
     value = jnp.where(posterior.peak[..., 0] == -jnp.inf, jnp.inf, value)
-    return (
-        value,
-        prior.probabilities - share,
-        times(share, pull),
-        times(share, stretch),
-        -times(share, pull).sum(-1),
-    )
+    return (value, prior.probabilities - share, times(share, pull), times(share, stretch), -times(share, pull).sum(-1))
 
 
 _gaussian_mixture_nll = _Mixture(_mixture, {})

@@ -84,10 +84,7 @@ class Logistic(NamedTuple):
 
     def by_side(self, if_positive: Array, if_negative: Array) -> tuple[Array, Array]:
         """The pair as it is where z > 0, and swapped elsewhere."""
-        return (
-            jnp.where(self.positive, if_positive, if_negative),
-            jnp.where(self.positive, if_negative, if_positive),
-        )
+        return (jnp.where(self.positive, if_positive, if_negative), jnp.where(self.positive, if_negative, if_positive))
 
     def signed(self, x: Array) -> Array:
         return jnp.where(self.positive, x, -x)

@@ -11,7 +11,8 @@ from jax import Array
 from jaxobj.inputs.arrays import Tree, is_concrete
 from jaxobj.inputs.names import function_name
 from jaxobj.inputs.trees import split_floats
-from jaxobj.objectives.batch import Batch, finite_where_masked, split_rows, with_arrays
+from jaxobj.objectives.batch import Batch, split_rows, with_arrays
+from jaxobj.objectives.cleaning import finite_where_masked
 from jaxobj.objectives.keys import fold_keys
 from jaxobj.reduction.entries import Loss
 from jaxobj.reduction.linear_head import LinearHead

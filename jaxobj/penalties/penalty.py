@@ -12,46 +12,13 @@ import numpy as np
 from jax import Array
 
 from jaxobj.inputs.arrays import Data, Tree, as_array, is_concrete, is_floating, promoted, working_dtype
-from jaxobj.inputs.domains import NON_NEGATIVE, nan_unless
-from jaxobj.inputs.names import function_name, shown
+from jaxobj.inputs.domains import NON_NEGATIVE
+from jaxobj.inputs.names import function_name
 from jaxobj.penalties.leaves import leaves_of
-from jaxobj.penalties.selection import Select, name_of, path_of, selected
-from jaxobj.penalties.shrinkage import Shrinkage, norm
+from jaxobj.penalties.selection import Select, path_of, selected
+from jaxobj.penalties.shrinkage import Shrinkage
+from jaxobj.penalties.term import Term, non_negative, require_axes, value_of
 from jaxobj.penalties.weights import weights
-
-
-def _static(**options: Any) -> Any:
-    return dataclasses.field(metadata={"static": True}, **options)
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Term:
-    strength: Data
-    kind: str = _static()
-    select: Select = _static()
-    axis: tuple[int, ...] = _static(default=())
-
-    def __str__(self) -> str:
-        axis = f", axis={self.axis[0] if len(self.axis) == 1 else self.axis}" if self.axis else ""
-        select = "" if self.select is weights else f", select={name_of(self.select)}"
-        return f"{self.kind}({shown(self.strength)}{axis}{select})"
-
-    def checked_strength(self, dtype: Any) -> Array:
-        return _non_negative(self.strength, dtype)
-
-    def axes_of(self, w: Array) -> tuple[int, ...]:
-        return tuple(sorted({axis % w.ndim for axis in self.axis}))
-
-    def size(self, w: Array) -> Array:
-        """The term's value on one array at strength 1."""
-        return (w * w if self.kind == "l2" else norm(w, self.axes_of(w))).sum()
-
-
-def _non_negative(x: Data, dtype: Any) -> Array:
-    """`x`, which was checked if it was concrete, and is otherwise NaN if it is out of range."""
-    value = jnp.asarray(x, dtype)
-    return value if is_concrete(x) else nan_unless(NON_NEGATIVE.contains(value), value)
 
 
 class _Text(str):
@@ -66,8 +33,8 @@ class _Text(str):
 class Penalty:
     """A function of a parameter tree. It adds with `+` to other penalties and to any `params -> scalar`."""
 
-    terms: tuple[_Term, ...] = ()
-    functions: tuple[Callable[[Tree], Array], ...] = _static(default=())
+    terms: tuple[Term, ...] = ()
+    functions: tuple[Callable[[Tree], Array], ...] = jax.tree.static(default=())
 
     def __call__(self, params: Tree) -> Array:
         values = [_as_scalar(fn, params) for fn in self.functions]
@@ -76,7 +43,7 @@ class Penalty:
             arrays = {i: x for i, x in enumerate(jax.tree.leaves(params)) if any(f[i] for _, f in chosen)}
             places = tuple(tuple(np.flatnonzero(flags).tolist()) for _, flags in chosen)
             terms = [dataclasses.replace(term, select=weights) for term in self.terms]  # A key for jit's cache.
-            values.append(_value(terms, places, arrays))
+            values.append(value_of(terms, places, arrays))
         return functools.reduce(jnp.add, promoted(*values)) if values else jnp.zeros((), jnp.float32)
 
     def __add__(self, other: "Penalty | Callable[[Tree], Array]") -> "Penalty":
@@ -102,13 +69,13 @@ class Penalty:
         ]
         return Counter([*terms, *map(function_name, self.functions)])
 
-    def _chosen(self, params: Tree) -> Iterator[tuple[_Term, list[bool]]]:
+    def _chosen(self, params: Tree) -> Iterator[tuple[Term, list[bool]]]:
         found: dict[int, list[bool]] = {}
         for term in self.terms:
             if id(term.select) not in found:
                 found[id(term.select)] = selected(term.select, params)
             if term.axis:
-                _require_axes(term, found[id(term.select)], params)
+                require_axes(term, found[id(term.select)], params)
             yield term, found[id(term.select)]
 
     def per_leaf(self, params: Tree) -> list[Shrinkage]:
@@ -141,7 +108,7 @@ class Penalty:
             if shrinkage.kinks or shrinkage.l2 is not None:
                 (w,) = promoted(leaves[i])
                 dtype = jax.dtypes.canonicalize_dtype(leaves[i].dtype)
-                leaves[i] = shrinkage.prox(w, _non_negative(step, w.dtype)).astype(dtype)
+                leaves[i] = shrinkage.prox(w, non_negative(step, w.dtype)).astype(dtype)
         return jax.tree.unflatten(structure, leaves)
 
     def describe(self, params: Tree) -> str:
@@ -154,26 +121,6 @@ class Penalty:
         rows += [("(the tree)", "", function_name(fn)) for fn in self.functions]
         paths, shapes = (max((len(row[k]) for row in rows), default=0) for k in (0, 1))
         return _Text("\n".join(f"{path:{paths}}  {shape:{shapes}}  {terms}" for path, shape, terms in rows))
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def _value(terms: list[_Term], places: tuple[tuple[int, ...], ...], arrays: dict[int, Array]) -> Array:
-    """The sum of terms that each take the arrays at their `places`."""
-    arrays = dict(zip(arrays, promoted(*arrays.values()), strict=True))
-    sizes = [
-        functools.reduce(jnp.add, [term.size(arrays[i]) for i in at]) for term, at in zip(terms, places, strict=True)
-    ]
-    values = [term.checked_strength(size.dtype) * size for term, size in zip(terms, sizes, strict=True)]
-    return functools.reduce(jnp.add, values)
-
-
-def _require_axes(term: _Term, flags: list[bool], params: Tree) -> None:
-    for flag, leaf in zip(flags, leaves_of(params), strict=True):
-        if flag and any(not -leaf.value.ndim <= axis < leaf.value.ndim for axis in term.axis):
-            raise ValueError(
-                f"{term} takes {path_of(leaf)!r}, whose shape {leaf.value.shape} has no such axis. Change axis=, "
-                "or leave the array out with select=."
-            )
 
 
 def _as_scalar(fn: Callable[[Tree], Array], params: Tree) -> Array:
@@ -202,7 +149,7 @@ def _scalar(name: str, x: Data) -> Data:
 
 
 def _single(kind: str, strength: Data, select: Select, axis: tuple[int, ...] = ()) -> Penalty:
-    return Penalty((_Term(_scalar(f"The {kind} strength", strength), kind, select, axis),))
+    return Penalty((Term(_scalar(f"The {kind} strength", strength), kind, select, axis),))
 
 
 def l1(strength: Data, *, select: Select = weights) -> Penalty:

@@ -15,13 +15,7 @@ _WEIGHT = {"w", "weight", "weights", "kernel", "embedding", "table", "coef"}
 _NORM_PARAMETER = {"scale", "gain", "gamma", "beta", "shift", "g", "w", "weight", "mean", "var", "variance"}
 _NORM_WORD = re.compile(r"ln|lnf|bn|gn|\w*norm|normali[sz]ation")
 _NORM_CLASS = re.compile(r"Norm(\d[dD])?$|Normali[sz]ation$")
-_PAIRS = {
-    "gamma": {"beta"},
-    "beta": {"gamma"},
-    "mean": {"var", "variance"},
-    "var": {"mean"},
-    "variance": {"mean"},
-}
+_PAIRS = {"gamma": {"beta"}, "beta": {"gamma"}, "mean": {"var", "variance"}, "var": {"mean"}, "variance": {"mean"}}
 
 
 def weights(params: Tree) -> Tree:

@@ -83,11 +83,7 @@ def _tile_size(hidden: Array, classes: int) -> int:
 
 
 def through_head(
-    finish: Callable[[Array, Array | None], Any],
-    loss: Loss,
-    head: LinearHead,
-    target: Tree,
-    weights: Array | None,
+    finish: Callable[[Array, Array | None], Any], loss: Loss, head: LinearHead, target: Tree, weights: Array | None
 ) -> tuple[Tiles, tuple[int, ...]]:
     """Tiles that apply the loss and then `finish(values, weights)`, and the shape of the whole loss."""
     head, target = _checked(head), as_arrays("target", target)

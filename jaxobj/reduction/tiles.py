@@ -78,14 +78,7 @@ class Tiles:
     """
 
     def __init__(
-        self,
-        fn: TileFn,
-        shared: Tree,
-        rows: list[Array],
-        weights: Array | None,
-        size: int,
-        *,
-        live_only: bool,
+        self, fn: TileFn, shared: Tree, rows: list[Array], weights: Array | None, size: int, *, live_only: bool
     ) -> None:
         self.total_rows = rows[0].shape[0]
         shards = shard_count(rows[0], self.total_rows)

@@ -24,7 +24,7 @@ def weighted_mean(weighted_sum: Array, weight: Array) -> Array:
 class Totals:
     sum: Array
     weight: Array
-    shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})  # of the loss that was summed
+    shape: tuple[int, ...] = jax.tree.static()  # of the loss that was summed
 
     def across(self, axis_name: Hashable | None) -> "Totals":
         """The totals over every member of a named axis."""

@@ -73,7 +73,7 @@ def fit(
     objective, epochs = penalized(objective, None), require_count("epochs", epochs)
     require_optimizer(optimizer)
     floats, rest = split_floats(trainable(params))
-    setup = Setup(optimizer, objective, rest, for_jit(model_kwargs or {}))
+    setup = Setup(objective, rest, for_jit(model_kwargs or {}), optimizer)
     source: ArraySteps | StreamSteps
     if is_one_batch(data):
         size = 32 if batch_size is None else require_count("batch_size", batch_size)

@@ -31,11 +31,10 @@ class Carry(NamedTuple):
 class Setup:
     """What stays the same from step to step."""
 
-    optimizer: optax.GradientTransformation = dataclasses.field(metadata={"static": True})
-
     objective: Objective
     rest: Rest
     kwargs: Rest
+    optimizer: optax.GradientTransformation = jax.tree.static()
 
 
 class Window(NamedTuple):

@@ -71,10 +71,7 @@ def test_known_values_in_both_modes(fn, x, value, gradient):
 
 @pytest.mark.parametrize("loss", [jo.cross_entropy, jo.focal])
 def test_long_rows(loss):
-    logits, labels = (
-        np.random.default_rng(0).normal(size=(2, 3, 20000)).astype(np.float32),
-        np.full((2, 3), 7),
-    )
+    logits, labels = (np.random.default_rng(0).normal(size=(2, 3, 20000)).astype(np.float32), np.full((2, 3), 7))
     logits[0, 0, 7], logits[0, 1, 7], logits[0, 2, 9], logits[1, 0, 500] = 30, inf, -inf, nan
     values, gradients = jax.vmap(jax.vmap(jax.value_and_grad(loss)))(logits, labels)
     assert values[0, 1] == 0 and not gradients[0, 1].any() and np.isnan(values[1, 0])
@@ -97,8 +94,7 @@ def test_second_derivatives_at_zero():
     assert jax.hessian(jo.huber)(0.0, 0) == 1
     assert_close(jax.hessian(jo.cross_entropy)(jnp.zeros(2), 0), f32([[0.25, -0.25], [-0.25, 0.25]]))
     assert_close(
-        jax.hessian(jo.kl_divergence_from_logits)(jnp.zeros(2), jnp.zeros(2)),
-        f32([[0.25, -0.25], [-0.25, 0.25]]),
+        jax.hessian(jo.kl_divergence_from_logits)(jnp.zeros(2), jnp.zeros(2)), f32([[0.25, -0.25], [-0.25, 0.25]])
     )
 
 
@@ -222,9 +218,7 @@ def test_entropies_and_posterior_against_mpmath(z):
     value, gradient = jax.value_and_grad(jo.entropy)(f32(z))
     assert_close(value, float(entropy(*exact)))
     assert_close(
-        gradient,
-        np.array([float(mp.diff(entropy, exact, n)) for n in np.eye(3, dtype=int).tolist()]),
-        atol=1e-30,
+        gradient, np.array([float(mp.diff(entropy, exact, n)) for n in np.eye(3, dtype=int).tolist()]), atol=1e-30
     )
     value, gradient = jax.value_and_grad(jo.multilabel_entropy)(f32(z[:1]))
     assert_close((value, gradient[0]), (float(binary(mp.mpf(exact[0]))), float(mp.diff(binary, exact[0]))), atol=1e-30)

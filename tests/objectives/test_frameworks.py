@@ -132,11 +132,7 @@ def test_equinox_stacks_and_whole_modules():
     def block(key):
         return [eqx.nn.Conv2d(2, 3, 3, key=key), eqx.nn.LayerNorm((3, 3)), eqx.nn.GRUCell(2, 2, key=key)]
 
-    assert taken(eqx.filter_vmap(block)(jax.random.split(KEY, 2))) == {
-        "0/weight",
-        "2/weight_ih",
-        "2/weight_hh",
-    }
+    assert taken(eqx.filter_vmap(block)(jax.random.split(KEY, 2))) == {"0/weight", "2/weight_ih", "2/weight_hh"}
     mlp = eqx.nn.MLP(64, 10, 8, 1, key=KEY)
     assert jo.l1(1, select=jo.weights(mlp))(mlp) == jo.l1(1)(mlp)
     objective = jo.objective(lambda net, x: jax.vmap(net)(x), jo.cross_entropy, penalty=jo.l1(1e-3))

@@ -49,12 +49,7 @@ def test_stand_in_inputs_suit_a_model_that_fails_at_zero_and_one():
 
 
 def test_finite_inputs_and_attention_biases_reach_the_model_unchanged():
-    inputs = {
-        "x": X[:2],
-        "bias": np.triu(np.full((2, 3, 3), -np.inf), 1),
-        "ids": np.array([[7, 8, 9]] * 2),
-        "tag": "a",
-    }
+    inputs = {"x": X[:2], "bias": np.triu(np.full((2, 3, 3), -np.inf), 1), "ids": np.array([[7, 8, 9]] * 2), "tag": "a"}
     objective = jo.objective(lambda _, inputs: (inputs["x"], inputs), jo.squared_error, has_aux=True)
     _, seen = objective(None, jo.Batch(inputs, X[:2], np.array([[0, 0, 1]] * 2)))
     assert seen.pop("tag") == "a"
@@ -88,9 +83,7 @@ def test_lbfgs_and_a_vmap_over_strengths_reach_scikit_learns_ridge():
 
     strengths = np.array([0.01, 0.3, 5])
     assert_close(
-        jax.jit(jax.vmap(solve))(strengths),
-        np.stack([Ridge(20 * s).fit(X, Y).coef_ for s in strengths]),
-        1e-3,
+        jax.jit(jax.vmap(solve))(strengths), np.stack([Ridge(20 * s).fit(X, Y).coef_ for s in strengths]), 1e-3
     )
 
 

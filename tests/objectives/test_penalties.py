@@ -35,13 +35,7 @@ def test_values_and_gradients_with_zero_at_the_kinks(penalty, value, gradient):
 
 
 def test_other_leaves_are_never_touched():
-    params = {
-        "w": np.array([3.0, 4.0]),
-        "step": np.int32(50000),
-        "key": jax.random.key(0),
-        "name": "x",
-        "rate": 0.1,
-    }
+    params = {"w": np.array([3.0, 4.0]), "step": np.int32(50000), "key": jax.random.key(0), "name": "x", "rate": 0.1}
     for penalty in jo.l2(1.0), jo.l2(1.0, select="*"):
         assert penalty(params) == 25
         after = penalty.prox(params, 0.5)
@@ -120,11 +114,7 @@ def test_the_default_on_plain_containers():
         (lambda: jo.l1(1, select={"v": True})({"w": W}), ValueError, "structure"),
         (lambda: jo.l1(1, select={"w": W > 0})({"w": W}), TypeError, "whole arrays"),
         (lambda: jo.group_lasso(1, axis=2)(W), ValueError, "axis"),
-        (
-            lambda: (jo.group_lasso(1, axis=0) + jo.group_lasso(1, axis=1)).prox(W, 1),
-            ValueError,
-            "different axes",
-        ),
+        (lambda: (jo.group_lasso(1, axis=0) + jo.group_lasso(1, axis=1)).prox(W, 1), ValueError, "different axes"),
         (lambda: (jo.l1(1) + jnp.sum).prox(W, 1), ValueError, "no proximal map"),
         (lambda: (jo.l1(1) + jnp.abs)(W), ValueError, "scalar"),
         (lambda: jo.l1(1).prox(W, -1), ValueError, "step"),

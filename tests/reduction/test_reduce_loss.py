@@ -48,8 +48,7 @@ def test_masks_and_weights_line_up_with_leading_axes(call):
     ]:
         for reduction, expected in dict(none=w * p**2, sum=(w * p**2).sum(), mean=np.average(p**2, weights=w)).items():
             assert_close(
-                call(partial(jo.reduce_loss, jo.squared_error, reduction=reduction))(p, y, **options),
-                expected,
+                call(partial(jo.reduce_loss, jo.squared_error, reduction=reduction))(p, y, **options), expected
             )
 
 

@@ -39,12 +39,7 @@ def tiled(head, labels, mask, loss=jo.cross_entropy, **options):
 
 @pytest.mark.parametrize(
     "loss",
-    [
-        jo.cross_entropy,
-        partial(jo.cross_entropy, label_smoothing=0.1, z_loss=1e-3),
-        jo.multiclass_hinge,
-        OPTAX,
-    ],
+    [jo.cross_entropy, partial(jo.cross_entropy, label_smoothing=0.1, z_loss=1e-3), jo.multiclass_hinge, OPTAX],
     ids=["plain", "smoothed", "hinge", "foreign"],
 )
 def test_equals_the_materialised_result(loss):

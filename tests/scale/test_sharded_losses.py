@@ -37,10 +37,7 @@ def test_only_the_prediction_is_sharded(name):
     case, (p, y), mask = TABLE[name], draw(TABLE[name], 8), np.arange(8) > 2
     with jax.set_mesh(mesh_of(AxisType.Explicit)):
         args = sharded(p, P("d")), y, mask
-        values = (
-            compiled_for(case, args)(*args)[0],
-            jo.reduce_loss(case.loss, *args[:2], mask=mask, reduction="sum"),
-        )
+        values = (compiled_for(case, args)(*args)[0], jo.reduce_loss(case.loss, *args[:2], mask=mask, reduction="sum"))
     assert_close(values, [oracle_along(case, p, y) @ mask] * 2)
 
 

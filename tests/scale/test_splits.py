@@ -33,11 +33,7 @@ def objective(reduction, **options):
 
 
 def expected(reduction):
-    x, y, weight = (
-        X[MASK].astype(float),
-        BATCH.targets[MASK],
-        (BATCH.weight[:, None] * MASK)[MASK].astype(float),
-    )
+    x, y, weight = (X[MASK].astype(float), BATCH.targets[MASK], (BATCH.weight[:, None] * MASK)[MASK].astype(float))
     weight, w = weight / (weight.sum() if reduction == "mean" else 1), PARAMS["w"]
     r = x @ w + PARAMS["b"] - y
     gradient = {"w": 2 * (weight * r) @ x + 0.3 * np.sign(w) + 0.2 * w, "b": 2 * weight @ r}

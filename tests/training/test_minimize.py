@@ -82,9 +82,7 @@ def test_hinge_comes_near_an_svm_and_does_not_claim_convergence(c):
     solution = jo.minimize(objective, zeros_for(x), (x, MALIGNANT))
     assert not solution.converged
     assert_close(
-        solution.value,
-        objective({"w": reference.coef_[0], "b": reference.intercept_[0]}, (x, MALIGNANT)),
-        1e-3,
+        solution.value, objective({"w": reference.coef_[0], "b": reference.intercept_[0]}, (x, MALIGNANT)), 1e-3
     )
 
 

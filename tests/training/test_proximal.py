@@ -24,14 +24,7 @@ def problem(name):
         return jo.binary_cross_entropy, jo.l1(0.02) + jo.l2(0.01), x, y, reference.fit(x, y).coef_[0], 0.3
     x, y = datasets.load_diabetes(return_X_y=True)
     x, y, alpha = (scale(x), scale(y), 0.03) if name == "lasso" else (x, y, 0.2)
-    return (
-        jo.squared_error,
-        jo.l1(2 * alpha),
-        x,
-        y,
-        Lasso(alpha, tol=1e-14, max_iter=10**5).fit(x, y).coef_,
-        0.1,
-    )
+    return (jo.squared_error, jo.l1(2 * alpha), x, y, Lasso(alpha, tol=1e-14, max_iter=10**5).fit(x, y).coef_, 0.1)
 
 
 def descend(objective, optimizer, params, batch, steps):
@@ -56,10 +49,7 @@ OPTIMIZERS = {
 @pytest.mark.parametrize("name", ["lasso", "unscaled lasso", "logistic"])
 def test_full_batch_reaches_scikit_learn(name, optimizer, x64):
     loss, penalty, x, y, expected, rate = problem(name)
-    objective, steps = (
-        jo.objective(linear, loss, penalty=penalty),
-        100_000 if name == "unscaled lasso" else 10_000,
-    )
+    objective, steps = (jo.objective(linear, loss, penalty=penalty), 100_000 if name == "unscaled lasso" else 10_000)
     inner = OPTIMIZERS[optimizer](rate, np.abs(expected).max(), steps)
     w = descend(objective, jo.proximal(inner, objective), zeros_for(x), (x, y), steps)[0]["w"]
     np.testing.assert_array_equal(w == 0, expected == 0)
@@ -186,9 +176,7 @@ def test_training_resumes_exactly_from_a_checkpoint():
     restored = flax.serialization.from_bytes(optimizer.init(zeros_for(x)), flax.serialization.to_bytes(state))
     resumed = optax.GradientTransformation(lambda _: restored, optimizer.update)
     assert_close(
-        descend(objective, resumed, params, (x, y), 50),
-        descend(objective, optimizer, zeros_for(x), (x, y), 200),
-        0,
+        descend(objective, resumed, params, (x, y), 50), descend(objective, optimizer, zeros_for(x), (x, y), 200), 0
     )
 
 

@@ -64,10 +64,7 @@ def test_misuse_raises():
         (lambda: plot.losses(jo.huber, ax=plt.gca()), "pair of axes"),
         (lambda: plot.path([1, 0], np.ones((2, 2))), "log axis"),
         (lambda: plot.path([1, 2], np.ones((3, 2))), "row per strength"),
-        (
-            lambda: plot.prediction([0, 1], np.ones((3, 2)), jo.regression_uncertainty(np.ones((3, 2)), 0)),
-            "means.mean",
-        ),
+        (lambda: plot.prediction([0, 1], np.ones((3, 2)), jo.regression_uncertainty(np.ones((3, 2)), 0)), "means.mean"),
     ]:
         with pytest.raises(ValueError, match=message):
             call()

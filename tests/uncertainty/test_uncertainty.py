@@ -67,10 +67,7 @@ def test_an_ensemble_recovers_the_noise_and_doubts_itself_outside_the_data():
 
     x = np.random.default_rng(0).uniform(-2, 2, 2000)
     y = np.sin(2 * x) + noise(x) * np.random.default_rng(1).normal(size=2000)
-    objective, optimizer = (
-        jo.objective(model, jo.gaussian_nll),
-        optax.adam(optax.cosine_decay_schedule(3e-2, 1200)),
-    )
+    objective, optimizer = (jo.objective(model, jo.gaussian_nll), optax.adam(optax.cosine_decay_schedule(3e-2, 1200)))
 
     def train(key):
         w, b, v = jax.random.normal(key, (3, 2, 16))
