@@ -87,6 +87,11 @@ def _tweedie(eta, y):
     return 4 * (y * jnp.exp(-eta / 2) + jnp.exp(eta / 2) - 2 * jnp.sqrt(y))
 
 
+def _any_tweedie(eta, y, p=1.3):
+    a, b = 2 - p, 1 - p
+    return 2 * (y**a / (a * b) - y * jnp.exp(b * eta) / b + jnp.exp(a * eta) / a)
+
+
 def _mixture_nll(p, y):
     return -jax.nn.logsumexp(jax.nn.log_softmax(p[0]) + stats.norm.logpdf(y[..., None], p[1], jnp.exp(p[2])), -1)
 
@@ -156,7 +161,8 @@ LIKELIHOODS = {
         jo.gamma_nll, lambda p, y: -stats.gamma.logpdf(y, jnp.exp(p[1]), scale=jnp.exp(p[0] - p[1])), _amounts
     ),
     "negative_binomial_nll": Entry(jo.negative_binomial_nll, _negative_binomial, _dispersed),
-    "tweedie_deviance": Entry(partial(jo.tweedie_deviance, power=1.5), _tweedie, _counts),
+    "tweedie_deviance 1.5": Entry(partial(jo.tweedie_deviance, power=1.5), _tweedie, _counts),
+    "tweedie_deviance 1.3": Entry(partial(jo.tweedie_deviance, power=1.3), _any_tweedie, _counts),
     "gaussian_mixture_nll": Entry(jo.gaussian_mixture_nll, _mixture_nll, _mixture, None, True),
     "gaussian_crps": Entry(jo.gaussian_crps, _crps, _two_part),
     "brier": Entry(

@@ -17,6 +17,7 @@ from jaxobj.losses.kernel import elementwise, parts
 from jaxobj.numerics.special import (
     HALF_LOG_2PI,
     exp_gap,
+    exp_in_parts,
     exp_remainder,
     log1p_near,
     log1p_unit,
@@ -138,6 +139,8 @@ def tweedie_deviance(log_mean: Data, target: Data, *, power: Data) -> Array:
     >>> float(tweedie_deviance(0.0, 0.0, power=1.5))
     4.0
     """
+    if isinstance(power, float) and power == 1.5:
+        return _usual_tweedie_deviance(log_mean, target)
     value = _tweedie_deviance(log_mean, target, power=power)
     target, power = as_array("target", target), as_array("power", power)
     if is_concrete((target, power)):
@@ -145,6 +148,17 @@ def tweedie_deviance(log_mean: Data, target: Data, *, power: Data) -> Array:
         support = Domain(lambda y: _tweedie_support(y, power), _TWEEDIE_TARGETS)
         support.require("target", target, nan_passes=True, advice=PADDING_ADVICE)
     return value
+
+
+@elementwise(target=NON_NEGATIVE)
+def _usual_tweedie_deviance(log_mean: Array, target: Array) -> tuple[Array, ...]:
+    """At power 1.5 the deviance is a square, 4(√μ − √y)²/√μ, and needs no logarithm."""
+    scale, rest = exp_in_parts(log_mean / 2)
+    root = jnp.where(target == 0, 0, jnp.sqrt(jnp.where(target == 0, 1, target)))
+    gap = jnp.where(scale == jnp.inf, jnp.inf, (scale - root) + scale * rest)
+    is_whole = (target == 0) | (scale == jnp.inf)
+    share = jnp.where(is_whole, 1, gap) / jnp.where(is_whole, 1, scale * (1 + rest))
+    return 4 * gap * share, 2 * gap * (2 - share)
 
 
 def _power_gap(base: Array, grown: Array, d: Array, a: Array | float) -> Array:

@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array
 
 HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
+_LOG_2_HEAD, _LOG_2_TAIL = 355 / 512, -2.1219444005469058e-4  # An exponent times the head is exact.
 
 
 def times(weight: Array | float, x: Array) -> Array:
@@ -115,6 +116,21 @@ def exp_gap(base: Array, grown: Array, d: Array) -> tuple[Array, Array]:
     return jnp.where(near, base * curve, rise - base * d), rise
 
 
+def _power_of_two(k: Array, dtype: np.dtype) -> Array:
+    """2^k for integers as wide as the floats. One step beyond the normal range gives 0 or inf."""
+    info = jnp.finfo(dtype)
+    return jax.lax.bitcast_convert_type((k + (info.maxexp - 1)) << info.nmant, dtype)
+
+
+def exp_in_parts(x: Array) -> tuple[Array, Array]:
+    """s and m in e^x = s(1 + m), where s is a power of 2, so that (s − y) + s·m keeps its digits near e^x = y."""
+    info = jnp.finfo(x.dtype)
+    x = jnp.clip(x, (info.minexp - 1) * math.log(2), info.maxexp * math.log(2))
+    k = jnp.floor(x * (1 / math.log(2)) + 0.5)
+    r = (x - k * _LOG_2_HEAD) - k * _LOG_2_TAIL
+    return _power_of_two(k.astype(f"int{info.bits}"), x.dtype), r + r * r * exp_remainder(r)
+
+
 def log_ratio(log_x: Array, y: Array) -> tuple[Array, Array]:
     """log_x − log y, and log y, for y > 0. The first is free of the rounding of a large log y."""
     info = jnp.finfo(y.dtype)
@@ -122,10 +138,9 @@ def log_ratio(log_x: Array, y: Array) -> tuple[Array, Array]:
     bits = jax.lax.bitcast_convert_type(y, integer)
     k = (bits - np.asarray(math.sqrt(0.5), y.dtype).view(integer)) >> info.nmant
     k = jnp.clip(k, info.minexp, -info.minexp)
-    log_rest = jnp.log(y * jax.lax.bitcast_convert_type((info.maxexp - 1 - k) << info.nmant, y.dtype))
+    log_rest = jnp.log(y * _power_of_two(-k, y.dtype))
     k = k.astype(y.dtype)
-    head, tail = 355 / 512, -2.1219444005469058e-4  # log 2, split so that k · head is exact.
-    return (log_x - k * head) - (log_rest + k * tail), log_rest + k * math.log(2)
+    return (log_x - k * _LOG_2_HEAD) - (log_rest + k * _LOG_2_TAIL), log_rest + k * math.log(2)
 
 
 def _stirling_at_reciprocal(t: float) -> float:
