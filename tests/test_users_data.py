@@ -42,6 +42,19 @@ def test_a_table_of_mixed_columns_with_missing_labels():
     assert_close(first_values(objective, jnp.ones(2), jo.Batch(table, labels, labels.notna())), [6.5] * 4)
 
 
+def test_a_loader_that_refills_one_buffer():
+    objective = jo.objective(lambda w, x: w * (x @ jnp.eye(512)).mean(1), jo.absolute_error)
+
+    def loader():
+        buffer = np.zeros((512, 512), np.float32)
+        for i in range(12):
+            buffer[:] = i
+            yield buffer, np.zeros(512)
+
+    assert jo.evaluate(objective, 1.0, loader()).mean == 5.5
+    assert jo.fit(objective, 1.0, loader(), optax.sgd(0.0)).history.tolist() == list(range(12))
+
+
 def test_a_weight_per_column():
     batch = jo.Batch(np.ones((3, 2)), np.array([[0, 3]] * 3), weight=np.array([[1, 3]]))
     assert_close(first_values(SLOPE, 1.0, batch), [3.25] * 4)
@@ -60,6 +73,10 @@ def test_a_weight_per_column():
         (lambda: jo.fit(SLOPE, 0.0, DATA, optax.lbfgs()), "jo.minimize"),
         (lambda: jo.fit(LASSO, W, DATA, optax.chain(optax.clip(1.0), SPARSE)), "chain inside"),
         (lambda: jo.accumulate(optax.named_chain(("a", SPARSE), ("b", SGD)), LASSO, 2).init(W), "chain inside"),
+        (lambda: jo.fit(SLOPE, W, DATA, optax.apply_if_finite(SPARSE, 1)), "Build it again"),
+        (lambda: jo.proximal(optax.contrib.schedule_free_adamw(0.1), LASSO).init(W), "schedule-free"),
+        (lambda: jo.fit(SLOPE, {"w": W, "z": W * 1j}, DATA, SGD), "is complex"),
+        (lambda: jo.reduce_loss(jo.huber, W, W, weight=np.full(4, 1e-50)), "Divide them by the largest"),
         (lambda: jo.proximal(SPARSE, LASSO).init(W), "twice"),
         (lambda: jo.fit(jo.penalized(SLOPE, jo.l1(0.1000004)), W, DATA, SPARSE), "Build it again"),
         (lambda: jo.accumulate(jo.proximal(SGD, on(True, False)), on(False, True), 2).init([W, W]), "selection"),

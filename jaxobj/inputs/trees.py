@@ -1,7 +1,6 @@
 """Part the floating-point arrays of a tree from whatever else it holds."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -50,24 +49,18 @@ def for_jit(tree: Tree) -> Rest:
     return split(tree, lambda _: False)[1]
 
 
-def jit_with(fn: Callable, fixed: Tree) -> Callable:
-    """`jit(fn)` with its first argument given, which spares each call the comparison of that tree's static parts."""
-    leaves, structure = jax.tree.flatten(fixed)
-    return functools.partial(_jit_on_leaves(fn, structure), leaves)
-
-
-@functools.lru_cache(8)
-def _jit_on_leaves(fn: Callable, structure: Any) -> Callable:
-    return jax.jit(lambda leaves, *args: fn(structure.unflatten(leaves), *args))
-
-
 def trainable(params: Tree) -> Tree:
     """The parameters, with Python floats in plain containers as arrays. In a module, they are settings.
 
-    Raises for integers that look meant to be trained, which would otherwise silently stay as they are.
+    Raises for integers and complex numbers that look meant to be trained, which would silently stay as they are.
     """
 
     def converted(path: tuple, x: Any) -> Any:
+        if type(x) is complex or (is_array(x) and jnp.issubdtype(x.dtype, jnp.complexfloating)):
+            raise TypeError(
+                f"params{jax.tree_util.keystr(path)} is complex, so it cannot be trained. Hold its real and "
+                "imaginary parts as two arrays."
+            )
         if type(x) is int or (is_array(x) and x.ndim and jnp.issubdtype(x.dtype, jnp.signedinteger)):
             raise TypeError(
                 f"params{jax.tree_util.keystr(path)} is an integer, so it cannot be trained. Start from a float, "

@@ -15,12 +15,17 @@ from jaxobj.inputs.arrays import Data, broadcast_together
 from jaxobj.inputs.domains import Domain
 from jaxobj.losses.kernel import Kernel, common_shape, elementwise, parts
 from jaxobj.numerics.softmax import softmax
-from jaxobj.numerics.special import HALF_LOG_2PI, log1p_unit, stirling_error, times
+from jaxobj.numerics.special import HALF_LOG_2PI, fenced, log1p_unit, stirling_error, times
 
 
 def _inverse_root(log_scale: Array) -> Array:
     """σ^−½. Multiplying by it twice divides by σ even where 1/σ would overflow, and keeps 0/σ at 0."""
     return jnp.exp(jnp.minimum(-log_scale / 2, math.log(jnp.finfo(log_scale.dtype).max) - 1))
+
+
+def _scaled(x: Array, root: Array) -> Array:
+    """x/σ."""
+    return fenced(fenced(x * root) * root)
 
 
 def gaussian_nll(prediction: tuple[Data, Data], target: Data) -> Array:
@@ -34,8 +39,8 @@ def gaussian_nll(prediction: tuple[Data, Data], target: Data) -> Array:
 
 def _gaussian(mean: Array, log_scale: Array, target: Array) -> tuple[Array, ...]:
     root = _inverse_root(log_scale)
-    u = (mean - target) * root * root
-    pull = u * root * root
+    u = _scaled(mean - target, root)
+    pull = _scaled(u, root)
     return u * u / 2 + log_scale + HALF_LOG_2PI, pull, 1 - u * u, -pull
 
 
@@ -54,7 +59,7 @@ def laplace_nll(prediction: tuple[Data, Data], target: Data) -> Array:
 @elementwise()
 def _laplace_nll(location: Array, log_scale: Array, target: Array) -> tuple[Array, ...]:
     r, root = location - target, _inverse_root(log_scale)
-    distance, pull = r * jnp.sign(r) * root * root, jnp.sign(r) * root * root
+    distance, pull = _scaled(r * jnp.sign(r), root), _scaled(jnp.sign(r), root)
     return distance + log_scale + math.log(2), pull, 1 - distance, -pull
 
 
@@ -73,7 +78,7 @@ def student_t_nll(prediction: tuple[Data, Data], target: Data, *, df: Data) -> A
 def _student_t_nll(location: Array, log_scale: Array, target: Array, *, df: Array) -> tuple[Array, ...]:
     df = jnp.minimum(jnp.asarray(df, location.dtype), float(jnp.finfo(location.dtype).eps) ** -3)
     r, root = location - target, _inverse_root(log_scale)
-    w = r * root * root * jax.lax.rsqrt(df)
+    w = _scaled(r, root) * jax.lax.rsqrt(df)
     # Beyond |w| = 1 the same terms are written in 1/w, so that w² cannot overflow.
     far = jnp.abs(w) > 1
     r_far, w_far = jnp.where(far, r, 1), jnp.where(far, w, 1)
@@ -81,7 +86,7 @@ def _student_t_nll(location: Array, log_scale: Array, target: Array, *, df: Arra
     log_w = jnp.log(jnp.abs(r_far)) - log_scale - jnp.log(df) / 2
     spread = (df + 1) * (log1p_unit(v * v) / 2 + jnp.where(far, log_w, 0))
     tail = (df + 1) * jnp.where(far, 1, v * v) / (1 + v * v)
-    pull = (df + 1) * jnp.where(far, 1 / r_far, v * jax.lax.rsqrt(df) * root * root) / (1 + v * v)
+    pull = (df + 1) * jnp.where(far, 1 / r_far, _scaled(v * jax.lax.rsqrt(df), root)) / (1 + v * v)
     low, high = (stirling_error(x, jnp.log(x)) for x in (df / 2, (df + 1) / 2))
     constant = low - high + (1 - df * jnp.log1p(1 / df)) / 2 + HALF_LOG_2PI
     return spread + log_scale + constant, pull, 1 - tail, -pull
@@ -101,7 +106,7 @@ def gaussian_crps(prediction: tuple[Data, Data], target: Data) -> Array:
 @elementwise()
 def _gaussian_crps(mean: Array, log_scale: Array, target: Array) -> tuple[Array, ...]:
     r, root = mean - target, _inverse_root(log_scale)
-    u = r * root * root
+    u = _scaled(r, root)
     pull = jax.lax.erf(u * math.sqrt(0.5))
     width = (math.sqrt(2 / math.pi) * jnp.exp(-u * u / 2) - math.sqrt(1 / math.pi)) / root / root
     return r * pull + width, pull, width, -pull

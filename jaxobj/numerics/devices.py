@@ -19,6 +19,14 @@ def shard_count(x: jax.Array, length: int) -> int:
     return math.gcd(length, jax.device_count() if mesh.empty else math.prod(sizes))
 
 
+def take_rows(x: jax.Array, index: jax.Array) -> jax.Array:
+    """`x[index]` for indices in range. Under explicit sharding, the rows are spread as those of `x` if they divide."""
+    sharding = jax.typeof(x).sharding
+    if shard_count(x, len(index)) % shard_count(x, len(x)):
+        sharding = sharding.update(spec=jax.P(None, *sharding.spec[1:]))
+    return x.at[index].get(mode="promise_in_bounds", out_sharding=sharding)
+
+
 def kept(keep: jax.Array, x: jax.Array, otherwise: Data) -> jax.Array:
     """`x` where `keep`, which lines up with its leading axes and need not be sharded as it is."""
     keep, x, otherwise = broadcast_together(leading(keep, x.ndim), x, jnp.asarray(otherwise, x.dtype))

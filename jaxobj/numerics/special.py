@@ -22,6 +22,11 @@ def times(weight: Array | float, x: Array) -> Array:
     return weight * jnp.where((weight == 0) & jnp.isinf(x), 0, x)
 
 
+def fenced(x: Array) -> Array:
+    """`x`, rounded as it stands. XLA would merge constants, as from (x − a) − b to x − (a + b), or in products."""
+    return jnp.where(jnp.isnan(x), jnp.nan, x)
+
+
 def _horner(coefficients: Sequence[float], x: Array) -> Array:
     result = coefficients[-1] * x
     for c in coefficients[-2:0:-1]:
@@ -140,7 +145,7 @@ def log_ratio(log_x: Array, y: Array) -> tuple[Array, Array]:
     k = jnp.clip(k, info.minexp, -info.minexp)
     log_rest = jnp.log(y * _power_of_two(-k, y.dtype))
     k = k.astype(y.dtype)
-    return (log_x - k * _LOG_2_HEAD) - (log_rest + k * _LOG_2_TAIL), log_rest + k * math.log(2)
+    return fenced(log_x - k * _LOG_2_HEAD) - (log_rest + k * _LOG_2_TAIL), log_rest + k * math.log(2)
 
 
 def _stirling_at_reciprocal(t: float) -> float:

@@ -13,7 +13,7 @@ from jaxobj.inputs.names import function_name
 from jaxobj.inputs.trees import split_floats
 from jaxobj.objectives.batch import Batch, split_rows, with_arrays
 from jaxobj.objectives.cleaning import finite_where_masked
-from jaxobj.objectives.keys import fold_keys
+from jaxobj.objectives.keys import with_fresh_keys
 from jaxobj.reduction.entries import Loss
 from jaxobj.reduction.linear_head import LinearHead
 from jaxobj.reduction.reduce import loss_totals, weighted_entries
@@ -82,7 +82,8 @@ class ModelLoss:
 
         def on_chunk(floats: list[Array], chunk: list[Array], weights: Array | None, i: Array) -> Any:
             inputs, targets = join(chunk)
-            prediction, _ = self._predict(rest.join(floats), inputs, weights, fold_keys(kwargs, i))
+            params, keywords = with_fresh_keys(rest.join(floats), kwargs, i)
+            prediction, _ = self._predict(params, inputs, weights, keywords)
             predicted.append(_shapes_for(len(rows[0]), prediction))
             return finish(self.loss, prediction, targets, weights)
 

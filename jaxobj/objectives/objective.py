@@ -1,7 +1,7 @@
 """A data term plus a penalty, as one function of `(params, batch)`."""
 
 import dataclasses
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -143,6 +143,14 @@ def model_loss_of(objective: Objective, user: str) -> ModelLoss:
 def batch_for(objective: Objective, batch: Any) -> Any:
     """The batch in a form that `jit` takes unharmed. That of a plain function is its own business."""
     return with_arrays(as_batch(batch)) if isinstance(objective.data, ModelLoss) else batch
+
+
+def batches_for(objective: Objective, batches: Iterable) -> Iterator:
+    """`batch_for` each. A loader may refill its arrays while JAX still reads them, so those are copied."""
+    is_loader = not isinstance(batches, list | tuple)
+    for given in batches:
+        batch = batch_for(objective, given)
+        yield jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, batch) if is_loader else batch
 
 
 def check_batch(objective: Objective, params: Tree, batch: Any, model_kwargs: dict[str, Any]) -> None:

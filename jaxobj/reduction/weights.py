@@ -25,6 +25,8 @@ def entry_weights(mask: Data | None, weight: Data | None) -> Data | None:
     weight = 1 if weight is None else as_array("weight", weight)
     dtype = working_dtype(weight, np.float32(0))
     xp, mask, weight = on_host_if_concrete(mask, weight)
+    if xp is np and 0 < float(weight.max(initial=0)) < float(np.finfo(dtype).tiny):
+        raise ValueError(f"Every weight is too small for {dtype}, and would count as 0. Divide them by the largest.")
     if any(n != m and 1 not in (n, m) for n, m in zip(mask.shape, weight.shape, strict=False)):
         raise ValueError(
             f"mask has shape {mask.shape} and weight has shape {weight.shape}. Both must line up with the "

@@ -13,7 +13,7 @@ from jaxobj.inputs.domains import NON_NEGATIVE, nan_unless, require_count
 from jaxobj.inputs.trees import split_floats
 from jaxobj.objectives.objective import Objective, model_loss_of
 from jaxobj.reduction.totals import weighted_mean
-from jaxobj.training.pairing import first_state, paired, require_optimizer
+from jaxobj.training.pairing import as_optimizer, first_state
 from jaxobj.training.proximal import require_unchained
 
 
@@ -30,7 +30,7 @@ def accumulate(
     """`optimizer`, applied once in `steps` calls to the gradient of all those batches together.
 
     Call `update(grads, state, params, weight=terms.weight)` with the gradient of the whole objective. The
-    updates in between are zero. A sum needs no `weight`.
+    updates in between are zero. A sum needs no `weight`. Other keywords reach `optimizer` from the last call.
 
     >>> import jaxobj as jo
     >>> fit_mean = jo.objective(lambda w, x: w * x, jo.squared_error)
@@ -42,14 +42,14 @@ def accumulate(
     2.0
     """
     is_mean = model_loss_of(objective, "accumulate").reduction == "mean"
-    require_optimizer(optimizer)
-    steps, inner, penalty = require_count("steps", steps), optax.with_extra_args_support(optimizer), objective.penalty
+    inner = optax.with_extra_args_support(as_optimizer(optimizer))
+    steps, penalty = require_count("steps", steps), objective.penalty
     repeats_penalty = not is_mean and not penalty.is_empty
 
     def init(params: Tree) -> AccumulateState:
         floats = split_floats(params)[0]
         zeros, (weight, *_) = [jnp.zeros_like(*promoted(x)) for x in floats], promoted(0, *floats)
-        inner_state = first_state(optimizer, penalty, params)
+        inner_state = first_state(inner, penalty, params)
         require_unchained(inner_state)
         return AccumulateState(jnp.zeros((), jnp.int32), zeros, weight, inner_state)
 
@@ -96,4 +96,4 @@ def accumulate(
 
         return jax.lax.cond(is_last, apply, wait, state)
 
-    return paired(init, update, penalty)
+    return optax.GradientTransformationExtraArgs(init, update)

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
@@ -14,11 +13,12 @@ from jaxobj.inputs.arrays import Tree
 from jaxobj.inputs.domains import require_count
 from jaxobj.inputs.progress import progress_bar
 from jaxobj.inputs.trees import for_jit, split_floats, trainable
+from jaxobj.numerics.compiling import jit_as_it_is_now
 from jaxobj.objectives.batch import is_one_batch
 from jaxobj.objectives.objective import check_batch, penalized
-from jaxobj.training.pairing import first_state, require_optimizer
+from jaxobj.training.pairing import as_optimizer, first_state
 from jaxobj.training.proximal import require_unchained
-from jaxobj.training.steps import ArraySteps, Carry, Setup, StreamSteps, Window, step
+from jaxobj.training.steps import ArraySteps, Setup, StreamSteps, Window, first_carry, step
 
 _WINDOW_SECONDS = 0.1
 
@@ -64,14 +64,14 @@ def fit(
     each epoch, and cut into batches of `batch_size` (32 by default), the last one padded and masked. PRNG keys
     in `model_kwargs` are folded with the step number. A non-finite loss raises `NonFiniteLoss`.
 
-    >>> import jaxobj as jo
+    >>> import jax.numpy as jnp, jaxobj as jo
     >>> slope = jo.objective(lambda w, x: w * x, jo.squared_error)
     >>> data = np.ones(100), np.full(100, 3.0)
     >>> round(float(fit(slope, jnp.zeros(()), data, optax.sgd(0.3), epochs=5).params), 4)
     3.0
     """
     objective, epochs = penalized(objective, None), require_count("epochs", epochs)
-    require_optimizer(optimizer)
+    optimizer = as_optimizer(optimizer)
     floats, rest = split_floats(trainable(params))
     setup = Setup(objective, rest, for_jit(model_kwargs or {}), optimizer)
     source: ArraySteps | StreamSteps
@@ -83,11 +83,12 @@ def fit(
     else:
         source = StreamSteps(setup, data, epochs)
 
-    carry = Carry(floats, first_state(optimizer, objective.penalty, rest.alone(floats)), jnp.zeros((), jnp.int32))
-    require_unchained(carry.state)
+    state = first_state(optimizer, objective.penalty, rest.alone(floats))
+    require_unchained(state)
+    carry = first_carry(floats, state)
     history: list[np.ndarray] = []
     recent: list[Window] = []  # The last window that was finite, then the one being checked.
-    with progress_bar("step", progress, total=source.total) as bar:
+    with progress_bar(None, source.total, "step", progress) as bar:
 
         def check(window: Window) -> None:
             values = window.values()
@@ -124,10 +125,11 @@ def _failure(setup: Setup, windows: list[Window], history: list, values: np.ndar
     steps = [(window, i) for window in windows[:-1] for i in range(window.length)]
     steps += [(windows[-1], i) for i in range(bad)]
     carry = good = windows[0].start
+    replay = jit_as_it_is_now(step, setup)
     for window, i in steps:
-        good, (carry, _) = carry, step(setup, carry, window.batch(i))
+        good, (carry, _) = carry, replay(carry, window.batch(i))
     if steps:  # If the newest parameters still do well on the batch before, the fault is in the new batch.
-        _, value = step(setup, carry, steps[-1][0].batch(steps[-1][1]))
+        _, value = replay(carry, steps[-1][0].batch(steps[-1][1]))
         good = carry if np.isfinite(value) and _all_finite(carry.floats) else good
 
     params, before = setup.rest.join(good.floats), np.concatenate([*history, values[:bad]])

@@ -18,7 +18,7 @@ from jaxobj.inputs.arrays import Tree, promoted
 from jaxobj.inputs.domains import Domain
 from jaxobj.objectives.objective import Objective
 from jaxobj.penalties.shrinkage import Shrinkage, norm, unit
-from jaxobj.training.pairing import first_state, holds, paired, require_optimizer
+from jaxobj.training.pairing import as_optimizer, first_state, states_in
 
 
 class ProximalState(NamedTuple):
@@ -49,16 +49,20 @@ def proximal(
         raise TypeError("proximal reads the penalty from jo.objective(...) or jo.penalized(fn, penalty). Pass one.")
     if averaging is not None:
         Domain(lambda x: (x > 0) & (x <= 1), "above 0 and at most 1").require("averaging", averaging)
-    require_optimizer(optimizer)
-    inner = optax.with_extra_args_support(optimizer)
+    inner = optax.with_extra_args_support(as_optimizer(optimizer))
 
     def init(params: Tree) -> ProximalState:
         leaves, structure = jax.tree.flatten(params)
         pairs = zip(objective.penalty.per_leaf(params), leaves, strict=True)
         subgradient = [p.kink_gradient(*promoted(w)) if p.kinks else None for p, w in pairs]
-        inner_state = first_state(optimizer, objective.penalty, params)
-        if holds(inner_state, ProximalState):
+        inner_state = first_state(inner, objective.penalty, params)
+        if states_in(inner_state, ProximalState):
             raise ValueError("The optimizer already has jo.proximal in it, which would count the penalty twice.")
+        if states_in(inner_state, optax.contrib.ScheduleFreeState):
+            raise ValueError(
+                "A schedule-free optimizer keeps its own copy of the parameters, in which proximal can make no "
+                "zeros. Use one such as optax.adam, with a decaying learning rate."
+            )
         return ProximalState(jnp.zeros((), jnp.int32), jax.tree.unflatten(structure, subgradient), inner_state)
 
     def update(grads: Tree, state: ProximalState, params: Tree = None, **extra: Any) -> tuple[Tree, ProximalState]:
@@ -85,7 +89,7 @@ def proximal(
             updates[i] = step.astype(u.dtype) if u.dtype == leaves[i].dtype else step  # −w must stay exact.
         return structure.unflatten(updates), ProximalState(count, structure.unflatten(subgradient), inner_state)
 
-    return paired(init, update, objective.penalty)
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
 def require_unchained(state: optax.OptState) -> None:
@@ -94,7 +98,7 @@ def require_unchained(state: optax.OptState) -> None:
     def is_chain(node: Any) -> bool:
         return type(node) in (tuple, OrderedDict) and len(node) > 1
 
-    if holds([node for node in jax.tree.leaves(state, is_chain) if is_chain(node)], ProximalState):
+    if states_in([node for node in jax.tree.leaves(state, is_chain) if is_chain(node)], ProximalState):
         raise ValueError(
             "jo.proximal is one link of a chain, whose other links would change which weights are zero. Put the "
             "chain inside: jo.proximal(optax.chain(optax.clip_by_global_norm(1.0), optax.adam(1e-3)), objective)."

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -11,10 +11,11 @@ from jax import Array
 
 from jaxobj.inputs.arrays import Tree
 from jaxobj.inputs.progress import progress_bar
-from jaxobj.inputs.trees import Rest, for_jit, jit_with
-from jaxobj.objectives.batch import Batch, as_batch, is_one_batch, split_rows, with_arrays, with_dead_rows
-from jaxobj.objectives.keys import fold_keys
-from jaxobj.objectives.objective import Objective, check_batch, model_loss_of
+from jaxobj.inputs.trees import Rest, for_jit
+from jaxobj.numerics.compiling import jit_as_it_is_now
+from jaxobj.objectives.batch import Batch, is_one_batch, split_rows, with_dead_rows
+from jaxobj.objectives.keys import with_fresh_keys
+from jaxobj.objectives.objective import Objective, batches_for, check_batch, model_loss_of
 from jaxobj.penalties.penalty import Penalty
 from jaxobj.reduction.totals import weighted
 from jaxobj.reduction.weights import entry_weights
@@ -57,7 +58,8 @@ class _Moments(NamedTuple):
 def _per_row(fixed: tuple[Objective, Rest], rows: list[Array], rest: Rest, number: Array) -> Array:
     """Each row's weighted loss and its weight, as (2, rows)."""
     objective, (params, kwargs), batch = fixed[0], fixed[1].join([]), rest.join(rows)
-    values = model_loss_of(objective, "evaluate").entries(params, batch, fold_keys(kwargs, number))
+    params, kwargs = with_fresh_keys(params, kwargs, number)
+    values = model_loss_of(objective, "evaluate").entries(params, batch, kwargs)
     weights = weighted(jnp.ones_like(values), entry_weights(batch.mask, batch.weight))
     return jnp.stack([x.sum(tuple(range(1, values.ndim))).ravel() for x in (values, weights)])
 
@@ -74,7 +76,7 @@ def _padded(rows: list[Array], rest: Rest, usual: int) -> tuple[list[Array], Res
 
 def _results(objective: Objective, params: Tree, batches: Iterable, kwargs: dict[str, Any]) -> Iterator[np.ndarray]:
     """`_per_row` of each batch that has rows. A result is read while the device works on the next."""
-    per_row = jit_with(_per_row, (objective, for_jit((params, kwargs))))
+    per_row = jit_as_it_is_now(_per_row, (objective, for_jit((params, kwargs))))
 
     def read(batch: Batch, result: Array) -> np.ndarray:
         values = np.asarray(result)
@@ -83,8 +85,7 @@ def _results(objective: Objective, params: Tree, batches: Iterable, kwargs: dict
         return values
 
     pending, usual = None, 0
-    for number, given in enumerate(batches):
-        batch = with_arrays(as_batch(given))
+    for number, batch in enumerate(batches):
         rows, rest = split_rows(batch)
         if len(rows[0]):
             usual = usual or len(rows[0])
@@ -112,7 +113,8 @@ def evaluate(
     objective = Objective(model_loss_of(objective, "evaluate"), Penalty())
     batches = [batches] if is_one_batch(batches) else batches
     moments = _Moments()
-    with progress_bar("batch", progress, iterable=batches) as bar:
+    total = len(batches) if isinstance(batches, Sized) else None
+    with progress_bar(batches_for(objective, batches), total, "batch", progress) as bar:
         results = _results(objective, params, bar, model_kwargs)
         while some := list(itertools.islice(results, 32)):
             moments = moments.plus(*np.concatenate(some, 1, dtype=np.float64))

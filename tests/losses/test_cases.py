@@ -225,3 +225,17 @@ def test_entropies_and_posterior_against_mpmath(z):
     prior = f32([-1, -2, -0.5])
     expected = [float(mp.log(p)) for p in softmax([mp.mpf(a) + b for a, b in zip(exact, prior.tolist(), strict=True)])]
     np.testing.assert_allclose(jo.log_posterior(f32(z), prior), expected, rtol=1e-5)
+
+
+def test_a_tiny_scale_that_is_a_constant_under_jit():
+    for loss, constant in (jo.gaussian_nll, np.log(2 * np.pi) / 2), (jo.laplace_nll, np.log(2)):
+        found = jax.jit(jax.value_and_grad(lambda mean, loss=loss: loss((mean, -100.0), 0.0)))(0.0)
+        assert_close(found, (constant - 100, 0))
+
+
+def test_tweedie_at_power_one_and_a_half_agrees_with_its_neighbours_to_the_ends_of_the_range():
+    log_mean, y = (x.ravel() for x in np.meshgrid(np.float32([-inf, -170, -90, 0.1, 90, 170, inf]), [0, 1e-20, 3]))
+    usual, general = (
+        jax.vmap(jax.value_and_grad(partial(jo.tweedie_deviance, power=p)))(log_mean, y) for p in (1.5, np.float32(1.5))
+    )
+    np.testing.assert_allclose(usual, general, rtol=1e-4)

@@ -68,13 +68,17 @@ def test_hard_inputs_keep_their_relative_precision(case):
     p, y = like[1].unflatten(
         [np.array(x, a.dtype) for x, a in zip(zip(*case.edges, strict=True), like[0], strict=True)]
     )
-    value, gradient = jax.jit(jax.vmap(jax.value_and_grad(case.loss)))(p, y)
+    both = jax.vmap(jax.value_and_grad(case.loss))
+    # XLA rearranges arithmetic on constants, so the targets go in once as an argument and once closed over.
+    (value, gradient), with_constants = jax.jit(lambda p, given: (both(p, given), both(p, y)))(p, y)
+    np.testing.assert_allclose(with_constants[0], oracle_along(case, p, y), rtol=case.rtol, atol=1e-37)
     np.testing.assert_allclose(value, oracle_along(case, p, y), rtol=case.rtol, atol=1e-37)
     expected = oracle_gradient(case, p, y)
     # A large count's gradient, μ − y, is as uncertain as the last digit of the count.
     floor = 1e-37 + (6e-8 * y if case.function is jo.poisson_nll else 0)
     floor += 1e-7 * (case.function in (jo.negative_binomial_nll, jo.gaussian_mixture_nll))
-    for found, wanted in zip(jax.tree.leaves(gradient), jax.tree.leaves(expected), strict=True):
+    gradients = jax.tree.leaves((gradient, with_constants[1]))
+    for found, wanted in zip(gradients, jax.tree.leaves(expected) * 2, strict=True):
         np.testing.assert_array_less(np.abs(found - wanted), case.rtol * np.abs(wanted) + floor)
 
 

@@ -14,6 +14,7 @@ import jaxobj as jo
 X, Y = load_digits(return_X_y=True)
 BATCH = (X[:256] / 16).astype(np.float32), Y[:256]
 KEY = jax.random.key(0)
+needs_nnx = pytest.mark.xfail(jax.__version_info__ >= (0, 12), raises=ImportError, reason="NNX 0.12 imports internals")
 
 
 def taken(params):
@@ -75,7 +76,22 @@ def test_linen_attention_stacks_and_partitioning():
     assert taken(params) == {f"attention/{name}/kernel" for name in ("query", "key", "value", "out")}
 
 
-@pytest.mark.xfail(jax.__version_info__ >= (0, 12), raises=ImportError, reason="NNX 0.12 imports JAX internals")
+@needs_nnx
+def test_nnx_dropout_is_fresh_at_each_step_and_in_each_chunk():
+    from flax import nnx
+
+    def summed(net, x, **keywords):
+        return net(x, **keywords).sum(1)
+
+    objective, rngs, still = jo.objective(summed, jo.absolute_error), nnx.Rngs(0), optax.sgd(0.0)
+    batch = np.tile(BATCH[0][:1], (4, 1)), np.zeros(4)
+    for own, keywords in (rngs, {}), (None, {"rngs": rngs}):
+        net = nnx.Sequential(nnx.Linear(64, 32, rngs=rngs), nnx.Dropout(0.5, rngs=own))
+        assert len(set(jo.fit(objective, net, batch, still, epochs=3, model_kwargs=keywords).history)) == 3
+        assert jo.evaluate(jo.chunked(objective, 1), net, batch, **keywords).standard_error > 0
+
+
+@needs_nnx
 def test_nnx():
     from flax import nnx
 

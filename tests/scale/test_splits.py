@@ -237,3 +237,13 @@ def test_misuse_raises():
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+@each_axis_type
+@pytest.mark.parametrize("size", [8, 6])
+def test_fit_on_sharded_rows(axis_type, size):
+    objective, data = jo.objective(jnp.multiply, jo.squared_error), (np.linspace(0, 1, 16), np.arange(16.0))
+    alone = jo.fit(objective, 0.0, data, optax.sgd(0.1), batch_size=size)
+    with jax.set_mesh(mesh_of(axis_type)):
+        spread = jo.fit(objective, 0.0, sharded(data, jax.P("d")), optax.sgd(0.1), batch_size=size)
+    assert_close(spread[:2], alone[:2])

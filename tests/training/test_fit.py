@@ -13,11 +13,12 @@ MEAN = jo.objective(lambda w, x: w * x, jo.squared_error)
 ONES, Y = np.ones(10), np.arange(10.0)
 
 
-def test_each_row_counts_once_an_epoch_with_one_trace():
+def test_each_row_counts_once_an_epoch_and_no_step_is_traced_again():
     traces = []
     counter = jo.objective(lambda w, i: traces.append(len(i)) or w[i], lambda p, y: -p * y, reduction="sum")
     fit = jo.fit(counter, jnp.zeros(10), (np.arange(10), ONES), optax.sgd(1.0), epochs=700, batch_size=4)
-    assert fit.params.tolist() == [700] * 10 and len(fit.history) == 2100 and traces == [4]
+    assert fit.params.tolist() == [700] * 10 and len(fit.history) == 2100
+    assert traces == [4, 4]  # To see if the model has changed, and to compile.
 
 
 def test_the_key_shuffles():
@@ -44,9 +45,24 @@ def test_masks_weights_and_accumulation():
         assert_close(jo.fit(MEAN, 0.0, data, optimizer, batch_size=4).params, np.average(Y, weights=Y * (Y != 3)))
 
 
-def test_each_step_gets_a_fresh_key():
+@pytest.mark.parametrize("reduction, whole", [("mean", 12), ("sum", 48)])
+def test_an_accumulated_optimizer_sees_the_value_of_all_its_batches(reduction, whole):
+    objective = jo.objective(jnp.multiply, jo.squared_error, penalty=lambda w: 1 + 0 * w, reduction=reduction)
+    records = optax.GradientTransformationExtraArgs(lambda _: jnp.zeros(()), lambda g, *_, value: (0 * g, value))
+    batches = [(np.ones(3), np.full(3, 4.0)), (np.ones(1), np.zeros(1))]
+    assert jo.fit(objective, 0.0, batches, jo.accumulate(records, objective, 2), epochs=2).state.inner == whole + 1
+
+
+def test_multi_steps_serves_as_an_optimizer():
+    batches = [(ONES[:5], Y[:5]), (ONES[5:], Y[5:])]
+    assert_close(jo.fit(MEAN, 0.0, batches, optax.MultiSteps(optax.sgd(0.5), 2)).params, Y.mean())
+
+
+@pytest.mark.parametrize("make_key, kind", [(jax.random.key, "threefry2x32"), (jax.random.PRNGKey, "rbg")])
+def test_each_step_gets_a_fresh_key(make_key, kind):
     noisy = jo.objective(lambda w, x, key: w + jax.random.normal(key, x.shape), jo.squared_error)
-    fit = jo.fit(noisy, 0.0, (ONES, 0 * Y), optax.sgd(0.0), epochs=5, model_kwargs={"key": jax.random.key(0)})
+    with jax.default_prng_impl(kind):
+        fit = jo.fit(noisy, 0.0, (ONES, 0 * Y), optax.sgd(0.0), epochs=5, model_kwargs={"key": make_key(0)})
     assert len(set(fit.history)) == 5
 
 
@@ -84,6 +100,7 @@ def test_a_long_run_shows_a_bar_and_a_short_one_does_not(capsys):
     "objective, data, options, error, message",
     [
         (MEAN, iter([(ONES, Y)]), {"epochs": 2}, ValueError, "spent"),
+        (MEAN, (ONES, Y), {"model_kwargs": {"dropout": jax.random.PRNGKey(0)}}, TypeError, "jax.random.key"),
         (MEAN, [], {}, ValueError, "no batches"),
         (MEAN, [(ONES, Y)], {"batch_size": 2}, ValueError, "iterable"),
         (MEAN, (ONES, Y, Y), {}, ValueError, "jo.Batch"),

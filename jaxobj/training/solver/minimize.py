@@ -12,11 +12,14 @@ from jax import Array
 from jaxobj.inputs.arrays import Data, Tree, is_concrete, promoted
 from jaxobj.inputs.domains import NON_NEGATIVE, require_count
 from jaxobj.inputs.trees import Rest, for_jit, split, split_floats, trainable
+from jaxobj.numerics.compiling import jit_as_it_is_now
 from jaxobj.objectives.objective import Objective, batch_for, check_batch, penalized
 from jaxobj.penalties.penalty import Penalty, l1
 from jaxobj.penalties.shrinkage import norm
 from jaxobj.training.solver.descent import Descent
 from jaxobj.training.solver.problem import Problem
+
+_MAX_STEPS = 20_000
 
 
 class Solution(NamedTuple):
@@ -35,15 +38,15 @@ class Solution(NamedTuple):
         return "Solution(<traced>)"
 
 
-def _prepared(objective: Callable, params: Tree, batch: Any) -> tuple[Objective, Tree, Any]:
+def _run(fn: Callable, objective: Callable, params: Tree, batch: Any, kwargs: dict[str, Any], *options: Any) -> Any:
+    """`fn`, compiled, on a user's arguments. The first of its results is NaN if a target or weight is bad."""
     objective = penalized(objective, None)
-    return objective, trainable(params), batch_for(objective, batch)
-
-
-def _explain_nan(result: Array, objective: Objective, params: Tree, batch: Any, kwargs: dict[str, Any]) -> None:
-    """Raise about a bad target or weight, unless the result shows that there is none."""
-    if not is_concrete(result) or np.isnan(result):
+    batch = batch_for(objective, batch)
+    results = jit_as_it_is_now(fn, (objective, for_jit((params, batch, kwargs))), _kkt_residual)(*options)
+    first = jax.tree.leaves(results)[0]
+    if not is_concrete(first) or np.isnan(first):
         check_batch(objective, params, batch, kwargs)
+    return results
 
 
 @jax.custom_jvp
@@ -65,7 +68,7 @@ def minimize(
     batch: Any,
     *,
     tolerance: Data | None = None,
-    max_steps: Data = 20_000,
+    max_steps: Data = _MAX_STEPS,
     **model_kwargs: Any,
 ) -> Solution:
     """Minimise `objective(params, batch)` from `params`, with exact zeros and no step size to choose.
@@ -82,18 +85,16 @@ def minimize(
         NON_NEGATIVE.require("tolerance", tolerance)
     if is_concrete(max_steps):
         max_steps = min(require_count("max_steps", np.asarray(max_steps)[()]), 2**31 - 1)
-    objective, params, batch = _prepared(objective, params, batch)
-    floats, value, converged, steps = _solve(objective, for_jit((params, batch, model_kwargs)), tolerance, max_steps)
-    _explain_nan(value, objective, params, batch, model_kwargs)
+    params = trainable(params)
+    value, floats, converged, steps = _run(_solve, objective, params, batch, model_kwargs, tolerance, max_steps)
     floats, value = _not_differentiable((floats, value))
     return Solution(split_floats(params)[1].join(floats), value, converged, steps)
 
 
-@jax.jit
-def _solve(objective: Objective, inputs: Rest, tolerance: Array | None, max_steps: Array) -> tuple:
-    problem = Problem(objective, *inputs.join([]))
+def _solve(given: tuple[Objective, Rest], tolerance: Array | None, max_steps: Data) -> tuple:
+    problem = Problem(given[0], *given[1].join([]))
     point, converged, steps = Descent(problem, tolerance, max_steps).run(problem.start)
-    return problem.floats(point.w), point.value, converged, steps
+    return point.value, problem.floats(point.w), converged, steps
 
 
 def kkt_residual(objective: Callable[..., Any], params: Tree, batch: Any, **model_kwargs: Any) -> Array:
@@ -107,15 +108,11 @@ def kkt_residual(objective: Callable[..., Any], params: Tree, batch: Any, **mode
     >>> float(kkt_residual(lasso, jnp.zeros(1), (1.0, 2.0)))
     3.0
     """
-    objective, params, batch = _prepared(objective, params, batch)
-    residual = _kkt_residual(objective, for_jit((params, batch, model_kwargs)))
-    _explain_nan(residual, objective, params, batch, model_kwargs)
-    return residual
+    return _run(_kkt_residual, objective, trainable(params), batch, model_kwargs)
 
 
-@jax.jit
-def _kkt_residual(objective: Objective, inputs: Rest) -> Array:
-    problem = Problem(objective, *inputs.join([]))
+def _kkt_residual(given: tuple[Objective, Rest], *_: Any) -> Array:
+    problem = Problem(given[0], *given[1].join([]))
     value, gradient = problem.value_and_gradient(problem.start)
     residual = jnp.abs(problem.residual(problem.start, gradient))
     return jnp.where(jnp.isnan(value) | jnp.isnan(residual).any(), jnp.nan, residual.max())
@@ -132,15 +129,11 @@ def zeroing_strength(objective: Objective, params: Tree, batch: Any, **model_kwa
     >>> round(float(zeroing_strength(least_squares, jnp.zeros(1), (1.0, 2.0))), 4)
     4.0
     """
-    objective, params, batch = _prepared(objective, params, batch)
-    strength = _zeroing_strength(objective, for_jit((params, batch, model_kwargs)))
-    _explain_nan(strength, objective, params, batch, model_kwargs)
-    return strength
+    return _run(_zeroing_strength, objective, trainable(params), batch, model_kwargs)
 
 
-@jax.jit
-def _zeroing_strength(objective: Objective, inputs: Rest) -> Array:
-    params, batch, model_kwargs = inputs.join([])
+def _zeroing_strength(given: tuple[Objective, Rest]) -> Array:
+    objective, (params, batch, model_kwargs) = given[0], given[1].join([])
     sparse = [term for term in objective.penalty.terms if term.kind != "l2"]
     penalties = (Penalty(tuple(sparse)) if sparse else l1(1.0)).per_leaf(params)
     if any(len(penalty.kinks) > 1 for penalty in penalties):
@@ -156,8 +149,11 @@ def _zeroing_strength(objective: Objective, inputs: Rest) -> Array:
         return smooth.total(smooth.terms(rest.join(zeros), batch, **model_kwargs))
 
     if split_floats(rest)[0]:
-        rest = minimize(lambda rest, batch: value(zeros, rest, batch), rest, batch).params
-    gradients = jax.grad(value)(zeros, rest, batch)
+        others = penalized(lambda rest, batch: value(zeros, rest, batch), None)
+        fitted = _solve((others, for_jit((rest, batch, {}))), None, _MAX_STEPS)[1]
+        rest = split_floats(rest)[1].join(fitted)
+    with jax.default_matmul_precision("highest"):  # As the solver will see it.
+        gradients = jax.grad(value)(zeros, rest, batch)
     pulls = [norm(g, penalties[i].axes).max() for i, g in zip(rest.places, gradients, strict=True)]
     largest = jnp.stack(promoted(*pulls)).max()
     return largest * (1 + 32 * float(jnp.finfo(largest.dtype).eps))  # So that rounding revives no weight.

@@ -1,0 +1,54 @@
+"""The loops compile for the user, so they must notice when a function's surroundings have changed."""
+
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxobj as jo
+from tests.compare import assert_close
+
+X, Y, W = np.ones(4), np.full(4, 6.0), jnp.ones(1)
+
+
+@pytest.mark.parametrize("first, second", [(1.0, 2.0), (np.ones(4), np.full(4, 2.0))], ids=["number", "array"])
+def test_a_changed_global_is_seen_and_an_unchanged_one_is_not_compiled_again(first, second):
+    cell, optimizer = SimpleNamespace(scale=first, traces=0), optax.sgd(0.0)
+
+    def model(w, x):
+        cell.traces += 1
+        return w * x * cell.scale
+
+    def results():
+        objective = jo.objective(model, jo.squared_error)
+        return [
+            jo.evaluate(objective, W, (X, Y)).mean,
+            *(jo.fit(objective, W, data, optimizer).history[0] for data in ((X, Y), [(X, Y)])),
+            jo.minimize(objective, W, (X, Y)).params[0],
+            jo.kkt_residual(objective, W, (X, Y)),
+            jo.zeroing_strength(objective, W, (X, Y)),
+        ]
+
+    assert_close(results(), [25, 25, 25, 6, 10, 12])
+    cell.scale = second
+    assert_close(results(), [16, 16, 16, 3, 16, 24])
+    cell.traces = 0
+    assert len(results()) == cell.traces  # One look each.
+
+
+def test_a_changed_schedule_or_derivative_rule_is_seen():
+    cell = SimpleNamespace(rate=0.1, gain=1.0)
+    passed = jax.custom_vjp(lambda w: w)
+    passed.defvjp(lambda w: (w, None), lambda _, g: (cell.gain * g,))
+    objective, optimizer = jo.objective(lambda w, x: passed(w) * x, jo.squared_error), optax.sgd(lambda _: cell.rate)
+    for cell.rate, cell.gain in (0.1, 1.0), (0.2, 1.0), (0.2, -1.0):
+        assert_close(jo.fit(objective, W, (X, Y), optimizer).params[0], 1 + 10 * cell.rate * cell.gain)
+
+
+def test_keywords_that_are_equal_but_of_other_types():
+    objective = jo.objective(lambda _, x, k: x * k, jo.absolute_error)
+    batch = np.full(2, 200, np.uint8), np.zeros(2)
+    assert [jo.evaluate(objective, None, batch, k=k).mean for k in (2, 2.0)] == [400 - 256, 400]
