@@ -46,6 +46,12 @@ def _ways(entry: peers.Entry) -> dict[str, tuple[Callable, Callable]]:
     }
 
 
+def _bfloat16(x):
+    """Rounded, and moved off the hinge's kink, where optax takes a slope of ½ and jaxobj 0."""
+    x = x.astype(jnp.bfloat16)
+    return np.where(abs(x) == 1, x / 2, x).astype(jnp.bfloat16)
+
+
 def interfaces(full: bool) -> Iterator[Row]:
     names = peers.ALL if full else ["binary_cross_entropy", "cross_entropy"]
     for name, small in itertools.product(names, (False, True)):
@@ -53,7 +59,7 @@ def interfaces(full: bool) -> Iterator[Row]:
         shape = [[(1_500_000,), (32,)], [(5_000, 300), (32, 7)]][entry.has_classes][small]
         p, y = entry.data(rng, shape)
         for way, fns in _ways(entry).items():
-            narrow = jax.tree.map(lambda x: x.astype(jnp.bfloat16), p) if way == "bfloat16" else p
+            narrow = jax.tree.map(_bfloat16, p) if way == "bfloat16" else p
             args = jax.device_put((narrow, y, rng.random(shape[0]) < 0.7, rng.random(shape[0], np.float32)))
             built = [Contender(lambda f=f, a=args: f(*a)) if way == "eager" else jitted(f, *args) for f in fns]
             contenders = dict(zip((OURS, "jax"), built, strict=True))

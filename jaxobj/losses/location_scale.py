@@ -15,7 +15,7 @@ from jaxobj.inputs.arrays import Data, broadcast_together
 from jaxobj.inputs.domains import Domain
 from jaxobj.losses.kernel import Kernel, common_shape, elementwise, parts
 from jaxobj.numerics.softmax import softmax
-from jaxobj.numerics.special import HALF_LOG_2PI, fenced, log1p_unit, stirling_error, times
+from jaxobj.numerics.special import HALF_LOG_2PI, fenced, log1p_unit, reciprocal, stirling_error, times
 
 
 def _inverse_root(log_scale: Array) -> Array:
@@ -41,7 +41,7 @@ def _gaussian(mean: Array, log_scale: Array, target: Array) -> tuple[Array, ...]
     root = _inverse_root(log_scale)
     u = _scaled(mean - target, root)
     pull = _scaled(u, root)
-    return u * u / 2 + log_scale + HALF_LOG_2PI, pull, 1 - u * u, -pull
+    return fenced(u * u / 2 + log_scale + HALF_LOG_2PI), pull, 1 - u * u, -pull
 
 
 _gaussian_nll = elementwise()(_gaussian)
@@ -85,11 +85,12 @@ def _student_t_nll(location: Array, log_scale: Array, target: Array, *, df: Arra
     v = jnp.where(far, 1 / w_far, w)
     log_w = jnp.log(jnp.abs(r_far)) - log_scale - jnp.log(df) / 2
     spread = (df + 1) * (log1p_unit(v * v) / 2 + jnp.where(far, log_w, 0))
-    tail = (df + 1) * jnp.where(far, 1, v * v) / (1 + v * v)
-    pull = (df + 1) * jnp.where(far, 1 / r_far, _scaled(v * jax.lax.rsqrt(df), root)) / (1 + v * v)
+    damped = (df + 1) * reciprocal(1 + v * v)
+    tail = damped * jnp.where(far, 1, v * v)
+    pull = damped * jnp.where(far, 1 / r_far, _scaled(v * jax.lax.rsqrt(df), root))
     low, high = (stirling_error(x, jnp.log(x)) for x in (df / 2, (df + 1) / 2))
     constant = low - high + (1 - df * jnp.log1p(1 / df)) / 2 + HALF_LOG_2PI
-    return spread + log_scale + constant, pull, 1 - tail, -pull
+    return fenced(spread + log_scale + constant), pull, 1 - tail, -pull
 
 
 def gaussian_crps(prediction: tuple[Data, Data], target: Data) -> Array:

@@ -19,10 +19,11 @@ from jaxobj.numerics.special import (
     exp_gap,
     exp_in_parts,
     exp_remainder,
-    log1p_near,
     log1p_unit,
+    log_gap,
     log_ratio,
     logistic,
+    reciprocal,
     stirling_error,
     stirling_error_and_slope,
     times,
@@ -90,13 +91,6 @@ def negative_binomial_nll(prediction: tuple[Data, Data], counts: Data) -> Array:
     return _negative_binomial_nll(*parts(prediction, "log_mean", "log_concentration"), counts)
 
 
-def _deviance_from_excess(x: Array, excess: Array, log_ratio: Array) -> Array:
-    """excess − x log(1 + excess/x), given a value of that logarithm which is good away from 0."""
-    near = jnp.abs(excess) < x / 2
-    u = jnp.where(near, excess, 0) / jnp.where(near, x, 1)
-    return exp_gap(x, x + excess, jnp.where(near, log1p_near(u), log_ratio))[0]
-
-
 @elementwise(counts=NON_NEGATIVE)
 def _negative_binomial_nll(log_mean: Array, log_concentration: Array, counts: Array) -> tuple[Array, ...]:
     info = jnp.finfo(counts.dtype)
@@ -110,11 +104,11 @@ def _negative_binomial_nll(log_mean: Array, log_concentration: Array, counts: Ar
     excess = jnp.where(near, y * complement * small * (1 + small * exp_remainder(small)), c * share - y * complement)
 
     # With n = y + c, the loss is the deviance of y from n·share plus that of c from n·complement.
-    log_n_over_larger = log1p_unit(jnp.where(y > c, c, y) / jnp.where(y > c, y, jnp.maximum(c, info.tiny)))
+    log_n_over_larger = log1p_unit(jnp.where(y > c, c, y) * reciprocal(jnp.where(y > c, y, jnp.maximum(c, info.tiny))))
     log_n_over_c = jnp.where(y > c, log_y - log_c, 0) + log_n_over_larger
     log_n_over_y = jnp.where(y > c, 0, log_c - log_y) + log_n_over_larger
-    of_counts = _deviance_from_excess(y, excess, log_n_over_y + log_share)
-    of_c = _deviance_from_excess(c, -excess, log_n_over_c + log_complement)
+    of_counts = log_gap(y, excess, log_n_over_y + log_share)
+    of_c = log_gap(c, -excess, log_n_over_c + log_complement)
     error_c, slope_c = stirling_error_and_slope(c, log_c)
     error_n, slope_n = stirling_error_and_slope(y + c, log_c + log_n_over_c)
     n = jnp.maximum(y + c, info.tiny)
@@ -154,11 +148,12 @@ def tweedie_deviance(log_mean: Data, target: Data, *, power: Data) -> Array:
 def _usual_tweedie_deviance(log_mean: Array, target: Array) -> tuple[Array, ...]:
     """At power 1.5 the deviance is a square, 4(√μ − √y)²/√μ, and needs no logarithm."""
     scale, rest = exp_in_parts(log_mean / 2)
-    root = jnp.where(target == 0, 0, jnp.sqrt(jnp.where(target == 0, 1, target)))
-    gap = jnp.where(scale == jnp.inf, jnp.inf, (scale - root) + scale * rest)
-    is_whole = (target == 0) | (scale == jnp.inf)
-    share = jnp.where(is_whole, 1, gap) / jnp.where(is_whole, 1, scale * (1 + rest))
-    return 4 * gap * share, 2 * gap * (2 - share)
+    is_zero = target == 0
+    gap = (scale - jnp.sqrt(jnp.where(is_zero, 1, target))) + scale * rest
+    value = jnp.where(is_zero, scale * (1 + rest), gap * (gap / jnp.where(is_zero, 1, scale * (1 + rest))))
+    # The slope shares no root or quotient with the value, since XLA would store it.
+    slope = ((scale - target / jnp.where(is_zero, 1, scale)) + scale * rest * (2 + rest)) / (1 + rest)
+    return jnp.where(scale == jnp.inf, jnp.inf, 4 * value), jnp.where(scale == jnp.inf, jnp.inf, 2 * slope)
 
 
 def _power_gap(base: Array, grown: Array, d: Array, a: Array | float) -> Array:

@@ -133,13 +133,15 @@ def multiclass_hinge(scores: Data, labels: Data, *, margin: Data = 1.0) -> Array
 
 @labelled(margin=NON_NEGATIVE)
 def _multiclass_hinge(scores: Array, labels: Array, *, margin: Array) -> tuple:
-    y = as_distribution(scores, labels)
-    own = at_label(scores, labels) if labels.ndim < scores.ndim else row_sum(times(y, scores))
-    shortfall = scores - own + _per_row(margin)
-    shortfall = jnp.where((shortfall <= 0) | ((y == 1) & jnp.isinf(scores)), 0, shortfall)
-    rival = (1 - y) * jnp.sign(shortfall)
-    value, count = row_sum(times(1 - y, shortfall)), row_sum(rival)
-    return value[..., 0], rival - y * count
+    if labels.ndim < scores.ndim:
+        shortfall = scores - at_label(scores, labels) + _per_row(margin)
+        shortfall = jnp.where((shortfall <= 0) | is_label(scores, labels), 0, shortfall)
+        rival = jnp.sign(shortfall)
+        return row_sum(shortfall)[..., 0], jnp.where(is_label(scores, labels), -row_sum(rival), rival)
+    shortfall = scores - row_sum(times(labels, scores)) + _per_row(margin)
+    shortfall = jnp.where((shortfall <= 0) | ((labels == 1) & jnp.isinf(scores)), 0, shortfall)
+    rival = (1 - labels) * jnp.sign(shortfall)
+    return row_sum(times(1 - labels, shortfall))[..., 0], rival - labels * row_sum(rival)
 
 
 def kl_divergence_from_logits(logits: Data, target_logits: Data) -> Array:

@@ -92,4 +92,4 @@ def pinball(prediction: Data, target: Data, *, quantile: Data = 0.5) -> Array:
 def _pinball(prediction: Array, target: Array, *, quantile: Array) -> tuple[Array, ...]:
     r = prediction - target
     slope = jnp.sign(r) * jnp.where(r > 0, 1 - quantile, quantile)
-    return jnp.maximum(times(quantile, -r), times(1 - quantile, r)), slope, -slope
+    return jnp.where(r < 0, times(quantile, -r), times(1 - quantile, r)), slope, -slope

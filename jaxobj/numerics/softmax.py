@@ -6,11 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxobj.numerics.special import fenced
 from jaxobj.numerics.sums import row_sum_and_count
 
 
 def peak_of(logits: Array) -> Array:
-    return jax.lax.stop_gradient(logits).max(-1, keepdims=True)
+    # Unfenced, XLA's CPU backend would store logits − peak in the pass that finds the peak.
+    return fenced(jax.lax.stop_gradient(logits).max(-1, keepdims=True))
 
 
 def shift(logits: Array, peak: Array) -> Array:

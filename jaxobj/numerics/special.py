@@ -60,20 +60,19 @@ log1p_near.defjvps(lambda tangent, _, x: tangent / (1 + x))
 
 
 @jax.custom_jvp
-def _inverse_1p(x: Array) -> Array:
-    """1/(1 + x) for x in [0, 1]. XLA would store a quotient that value and slope share, but not a polynomial."""
+def reciprocal(x: Array) -> Array:
+    """1/x for finite, normal x > 0. XLA would store a quotient with several readers, but not Newton's steps."""
     if x.dtype != jnp.float32:
-        return 1 / (1 + x)
-    guess = _horner(_interpolant(_share, 3), x)
-    error = (1 - guess) - x * guess
-    return guess + guess * (error + error * error)
+        return 1 / x
+    bits = jnp.maximum(0x7EF311C7 - jax.lax.bitcast_convert_type(x, jnp.int32), 0)
+    guess = jax.lax.bitcast_convert_type(bits, x.dtype)
+    for _ in range(2):  # The first guess is within 5%, and each step cubes the error.
+        error = 1 - x * guess
+        guess += guess * (error + error * error)
+    return guess
 
 
-_inverse_1p.defjvps(lambda tangent, result, _: -tangent * result * result)
-
-
-def _share(x: float) -> float:
-    return x / (1 + x)
+reciprocal.defjvps(lambda tangent, result, _: -tangent * result * result)
 
 
 class Logistic(NamedTuple):
@@ -99,13 +98,23 @@ class Logistic(NamedTuple):
 def logistic(z: Array) -> Logistic:
     size = jnp.where(z > 0, z, -z)
     e = jnp.exp(-size)
-    larger = _inverse_1p(e)
+    larger = reciprocal(1 + e)
     return Logistic(z > 0, size, log1p_unit(e), larger, e * larger)
 
 
-def exp_remainder(d: Array) -> Array:
-    """(e^d − 1 − d)/d² for |d| ≤ 1."""
-    return _horner([1 / math.factorial(k + 2) for k in range(9 if d.dtype == jnp.float32 else 17)], d)
+def exp_remainder(d: Array, small: bool = False) -> Array:
+    """(e^d − 1 − d)/d² for |d| ≤ 1 or, if `small`, ½ log 2."""
+    terms = (9 if d.dtype == jnp.float32 else 17) - 4 * small
+    return _horner([1 / math.factorial(k + 2) for k in range(terms)], d)
+
+
+def log_gap(x: Array, excess: Array, log_ratio: Array) -> Array:
+    """excess − x log(1 + excess/x), given a value of that logarithm which is good away from 0."""
+    near = jnp.abs(excess) < x / 2
+    small = jnp.where(near, excess, 0)
+    v = small * reciprocal(jnp.where(near, x + small / 2, 1)) / 2  # The logarithm is 2 artanh v.
+    series = _horner([2 / (2 * k + 3) for k in range(6 if x.dtype == jnp.float32 else 16)], v * v)
+    return jnp.where(near, v * (small - x * v * v * series), excess - times(x, jnp.minimum(log_ratio, 1e4)))
 
 
 def exp_gap(base: Array, grown: Array, d: Array) -> tuple[Array, Array]:
@@ -121,19 +130,15 @@ def exp_gap(base: Array, grown: Array, d: Array) -> tuple[Array, Array]:
     return jnp.where(near, base * curve, rise - base * d), rise
 
 
-def _power_of_two(k: Array, dtype: np.dtype) -> Array:
-    """2^k for integers as wide as the floats. One step beyond the normal range gives 0 or inf."""
-    info = jnp.finfo(dtype)
-    return jax.lax.bitcast_convert_type((k + (info.maxexp - 1)) << info.nmant, dtype)
-
-
 def exp_in_parts(x: Array) -> tuple[Array, Array]:
     """s and m in e^x = s(1 + m), where s is a power of 2, so that (s − y) + s·m keeps its digits near e^x = y."""
     info = jnp.finfo(x.dtype)
     x = jnp.clip(x, (info.minexp - 1) * math.log(2), info.maxexp * math.log(2))
     k = jnp.floor(x * (1 / math.log(2)) + 0.5)
     r = (x - k * _LOG_2_HEAD) - k * _LOG_2_TAIL
-    return _power_of_two(k.astype(f"int{info.bits}"), x.dtype), r + r * r * exp_remainder(r)
+    # The sum's last bits are the exponent of 2^k. One step beyond the normal range, they spell 0 or inf.
+    bits = jax.lax.bitcast_convert_type(k + (2.0**info.nmant + info.maxexp - 1), f"int{info.bits}")
+    return jax.lax.bitcast_convert_type(bits << info.nmant, x.dtype), r + r * r * exp_remainder(r, small=True)
 
 
 def log_ratio(log_x: Array, y: Array) -> tuple[Array, Array]:
@@ -143,7 +148,7 @@ def log_ratio(log_x: Array, y: Array) -> tuple[Array, Array]:
     bits = jax.lax.bitcast_convert_type(y, integer)
     k = (bits - np.asarray(math.sqrt(0.5), y.dtype).view(integer)) >> info.nmant
     k = jnp.clip(k, info.minexp, -info.minexp)
-    log_rest = jnp.log(y * _power_of_two(-k, y.dtype))
+    log_rest = jnp.log(y * jax.lax.bitcast_convert_type((info.maxexp - 1 - k) << info.nmant, y.dtype))
     k = k.astype(y.dtype)
     return fenced(log_x - k * _LOG_2_HEAD) - (log_rest + k * _LOG_2_TAIL), log_rest + k * math.log(2)
 
@@ -156,7 +161,7 @@ def stirling_error(x: Array, log_x: Array) -> Array:
     """log Γ(x) − ((x − ½) log x − x + ½ log 2π): what is left of log Γ once its large terms are cancelled."""
     if x.dtype == jnp.float32:
         below = jnp.where(x < 1, x, 0)
-        t = 1 / jnp.where(x < 1, x + 1, x)
+        t = reciprocal(jnp.where(x < 1, x + 1, x))
         step_down = jnp.where(x < 1, (below + 0.5) * (log1p_unit(below) - log_x) - 1, 0)
         return t * _horner(_interpolant(_stirling_at_reciprocal, 8), t) + step_down
     below, t = jnp.where(x < 15, x, 1), 1 / jnp.where(x < 15, 15, x)
