@@ -8,6 +8,7 @@ import numpy as np
 import optax
 
 import jaxobj as jo
+from bench import peers
 from bench.timing import OURS, Contender, Row, jitted, race
 
 
@@ -85,3 +86,5 @@ def uncertainty(full: bool) -> Iterator[Row]:
                 tolerance=1e-2,
             )
         yield _evaluate(np.asarray(rows), np.asarray(labels), len(labels) // 20)
+    x, y = peers.CORE["cross_entropy"].data(rng, (256_000, 100))
+    yield _evaluate(x, y, 256)

@@ -131,7 +131,8 @@ def reliability(
     (diagonal,) = ax.plot([0, 1], [0, 1], color="0.4", linestyle="--", linewidth=1)
     (line,) = ax.plot(confidence, accuracy, color=_BLUE, linewidth=1)
     ax.scatter(confidence, accuracy, 10 + 400 * share / share.sum(), color=_BLUE, clip_on=False, zorder=3)
-    legend = {diagonal: "calibrated", line: f"model, error {table.error:.3f}"}
+    error = calibration.calibration_error(logits, labels, bins, mask=mask, weight=weight)
+    legend = {diagonal: "calibrated", line: f"model, error {error:.3f}"}
     return _finish(ax, "confidence", "accuracy", legend, loc="upper left")
 
 

@@ -71,7 +71,7 @@ def test_a_weight_per_column():
         (lambda: jo.fit(SLOPE, 0.0, DATA, optax.adam), "was called"),
         (lambda: jo.fit(SLOPE, W, DATA, SPARSE), "Build it again"),
         (lambda: jo.fit(SLOPE, 0.0, DATA, optax.lbfgs()), "jo.minimize"),
-        (lambda: jo.fit(LASSO, W, DATA, optax.chain(optax.clip(1.0), SPARSE)), "chain inside"),
+        (lambda: optax.chain(optax.clip(1.0), SPARSE).init(W), "chain inside"),
         (lambda: jo.accumulate(optax.named_chain(("a", SPARSE), ("b", SGD)), LASSO, 2).init(W), "chain inside"),
         (lambda: jo.fit(SLOPE, W, DATA, optax.apply_if_finite(SPARSE, 1)), "Build it again"),
         (lambda: jo.proximal(optax.contrib.schedule_free_adamw(0.1), LASSO).init(W), "schedule-free"),

@@ -14,7 +14,6 @@ from jaxobj.inputs.trees import split_floats
 from jaxobj.objectives.objective import Objective, model_loss_of
 from jaxobj.reduction.totals import weighted_mean
 from jaxobj.training.pairing import as_optimizer, first_state
-from jaxobj.training.proximal import require_unchained
 
 
 class AccumulateState(NamedTuple):
@@ -49,9 +48,7 @@ def accumulate(
     def init(params: Tree) -> AccumulateState:
         floats = split_floats(params)[0]
         zeros, (weight, *_) = [jnp.zeros_like(*promoted(x)) for x in floats], promoted(0, *floats)
-        inner_state = first_state(inner, penalty, params)
-        require_unchained(inner_state)
-        return AccumulateState(jnp.zeros((), jnp.int32), zeros, weight, inner_state)
+        return AccumulateState(jnp.zeros((), jnp.int32), zeros, weight, first_state(inner, penalty, params))
 
     def update(
         grads: Tree, state: AccumulateState, params: Tree = None, *, weight: Data | None = None, **extra: Any

@@ -17,7 +17,6 @@ from jaxobj.numerics.compiling import jit_as_it_is_now
 from jaxobj.objectives.batch import is_one_batch
 from jaxobj.objectives.objective import check_batch, penalized
 from jaxobj.training.pairing import as_optimizer, first_state
-from jaxobj.training.proximal import require_unchained
 from jaxobj.training.steps import ArraySteps, Setup, StreamSteps, Window, first_carry, step
 
 _WINDOW_SECONDS = 0.1
@@ -83,9 +82,7 @@ def fit(
     else:
         source = StreamSteps(setup, data, epochs)
 
-    state = first_state(optimizer, objective.penalty, rest.alone(floats))
-    require_unchained(state)
-    carry = first_carry(floats, state)
+    carry = first_carry(floats, first_state(optimizer, objective.penalty, rest.alone(floats)))
     history: list[np.ndarray] = []
     recent: list[Window] = []  # The last window that was finite, then the one being checked.
     with progress_bar(None, source.total, "step", progress) as bar:

@@ -1,5 +1,7 @@
 """Keep an optimizer from being used where its updates would be wrong."""
 
+import inspect
+import traceback
 from contextvars import ContextVar, copy_context
 from typing import Any
 
@@ -27,6 +29,13 @@ def as_optimizer(optimizer: Any) -> optax.GradientTransformation:
 def states_in(state: optax.OptState, kinds: type | tuple[type, ...]) -> list[Any]:
     """The states of these kinds that an optimizer's state is, or has anywhere inside it."""
     return [x for x in jax.tree.leaves(state, lambda x: isinstance(x, kinds)) if isinstance(x, kinds)]
+
+
+def is_in_chain() -> bool:
+    """Whether an `optax.chain` is calling. Nothing that a link is given shows that, so this reads the stack."""
+    frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
+    in_optax = [frame.f_code for frame in frames if frame.f_globals.get("__name__", "").startswith("optax.")]
+    return any(code.co_qualname.startswith(("chain.", "named_chain.")) for code in in_optax)
 
 
 def first_state(optimizer: optax.GradientTransformation, penalty: Penalty, params: Tree) -> optax.OptState:

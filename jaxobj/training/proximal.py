@@ -6,7 +6,6 @@ the negated gradient, and the weight stays zero until that average is more than 
 average's rate has no units, so nothing depends on the scale of the data or on the optimizer's step.
 """
 
-from collections import OrderedDict
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +17,7 @@ from jaxobj.inputs.arrays import Tree, promoted
 from jaxobj.inputs.domains import Domain
 from jaxobj.objectives.objective import Objective
 from jaxobj.penalties.shrinkage import Shrinkage, norm, unit
-from jaxobj.training.pairing import as_optimizer, first_state, states_in
+from jaxobj.training.pairing import as_optimizer, first_state, is_in_chain, states_in
 
 
 class ProximalState(NamedTuple):
@@ -52,6 +51,11 @@ def proximal(
     inner = optax.with_extra_args_support(as_optimizer(optimizer))
 
     def init(params: Tree) -> ProximalState:
+        if is_in_chain():
+            raise ValueError(
+                "jo.proximal is a link of a chain, whose other links would change which weights are zero. Put the "
+                "chain inside: jo.proximal(optax.chain(optax.clip_by_global_norm(1.0), optax.adam(1e-3)), objective)."
+            )
         leaves, structure = jax.tree.flatten(params)
         pairs = zip(objective.penalty.per_leaf(params), leaves, strict=True)
         subgradient = [p.kink_gradient(*promoted(w)) if p.kinks else None for p, w in pairs]
@@ -90,19 +94,6 @@ def proximal(
         return structure.unflatten(updates), ProximalState(count, structure.unflatten(subgradient), inner_state)
 
     return optax.GradientTransformationExtraArgs(init, update)
-
-
-def require_unchained(state: optax.OptState) -> None:
-    """Raise if this is the state of an optimizer that has `proximal` as one link of a chain."""
-
-    def is_chain(node: Any) -> bool:
-        return type(node) in (tuple, OrderedDict) and len(node) > 1
-
-    if states_in([node for node in jax.tree.leaves(state, is_chain) if is_chain(node)], ProximalState):
-        raise ValueError(
-            "jo.proximal is one link of a chain, whose other links would change which weights are zero. Put the "
-            "chain inside: jo.proximal(optax.chain(optax.clip_by_global_norm(1.0), optax.adam(1e-3)), objective)."
-        )
 
 
 def _step(penalty: Shrinkage, w: Array, u: Array, s: Array, pull: Array, rate: Any) -> tuple[Array, Array]:

@@ -19,7 +19,7 @@ from jaxobj.numerics.sums import total
 from jaxobj.reduction.entries import loss_entries
 from jaxobj.reduction.reduce import reduce_loss
 from jaxobj.reduction.totals import weighted, weighted_mean
-from jaxobj.reduction.weights import entry_weights
+from jaxobj.reduction.weights import entry_weights, weight_total
 
 
 class Reliability(NamedTuple):
@@ -28,10 +28,6 @@ class Reliability(NamedTuple):
     weight: Array
     confidence: Array
     accuracy: Array
-
-    @property
-    def error(self) -> Array:
-        return weighted_mean((self.weight * jnp.abs(self.accuracy - self.confidence)).sum(), self.weight.sum())
 
 
 @labelled()
@@ -47,24 +43,28 @@ def _correct(logits: Array, labels: Array) -> tuple[Array, ...]:
     return (at_label(labels, choice)[..., 0],)
 
 
-def reliability(logits: Data, labels: Data, bins: int, mask: Data | None, weight: Data | None) -> Reliability:
+def _entries(logits: Data, labels: Data, mask: Data | None, weight: Data | None) -> tuple[Array, Array, Array | None]:
+    """Each row's confidence, whether it is correct, and its weight."""
     if np.ndim(logits) == 1 and np.ndim(labels):
         raise ValueError("logits need classes on their last axis. For one logit z, pass jnp.stack([0 * z, z], -1).")
     weights = entry_weights(mask, weight)
-    confidence, correct = (loss_entries(kernel, logits, labels, weights) for kernel in (_confidence, _correct))
-    return _binned(confidence, correct, weights, require_count("bins", bins))
+    return loss_entries(_confidence, logits, labels, weights), loss_entries(_correct, logits, labels, weights), weights
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _binned(confidence: Array, correct: Array, weights: Array | None, bins: int) -> Reliability:
+def _sum_by_bin(x: Array, confidence: Array, weights: Array | None, bins: int) -> Array:
     index = jnp.clip(jnp.ceil(jnp.nan_to_num(confidence) * bins) - 1, 0, bins - 1).astype(jnp.int32)
     inside = index[None] == leading(jnp.arange(bins, dtype=jnp.int32), index.ndim + 1)
     # A sum per bin, since adding one row at a time into a float32 bin would stall at millions of rows.
-    count, confidence, correct = (
-        total(kept(inside, weighted(x, weights)[None], 0), index.ndim)
+    return total(kept(inside, weighted(x, weights)[None], 0), index.ndim)
+
+
+def reliability(logits: Data, labels: Data, bins: int, mask: Data | None, weight: Data | None) -> Reliability:
+    confidence, correct, weights = _entries(logits, labels, mask, weight)
+    count, stated, found = (
+        _sum_by_bin(x, confidence, weights, require_count("bins", bins))
         for x in (jnp.ones_like(confidence), confidence, correct)
     )
-    return Reliability(count, weighted_mean(confidence, count), weighted_mean(correct, count))
+    return Reliability(count, weighted_mean(stated, count), weighted_mean(found, count))
 
 
 def calibration_error(
@@ -77,7 +77,13 @@ def calibration_error(
     >>> round(float(calibration_error(jnp.log(jnp.array([[0.9, 0.1]] * 2)), [0, 1])), 4)
     0.4
     """
-    return reliability(logits, labels, bins, mask, weight).error
+    return _calibration_error(*_entries(logits, labels, mask, weight), require_count("bins", bins))
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _calibration_error(confidence: Array, correct: Array, weights: Array | None, bins: int) -> Array:
+    gaps = _sum_by_bin(correct - confidence, confidence, weights, bins)
+    return weighted_mean(jnp.abs(gaps).sum(), weight_total(weights, confidence.shape, gaps))
 
 
 def gaussian_coverage(

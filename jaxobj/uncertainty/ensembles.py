@@ -48,16 +48,15 @@ def classification_uncertainty(logits: Data) -> Uncertainty:
     return _classification(_members("logits", logits, "members", "classes"))
 
 
-def _disagreement(p: Array, log_p: Array) -> Array:
+def _disagreement(p: Array, log_p: Array, mean: Array) -> Array:
     """Terms, none negative, that add up over outcomes to each member's KL divergence from the mean."""
-    mean = member_mean(p)[None]
     is_zero = mean == 0
     d = jnp.log(jnp.where(is_zero, 1, mean)) - log_p
     return exp_gap(jnp.where(is_zero, 0, p), mean, d)[0]
 
 
 def _split(entropies: Array, disagreement: Array) -> Uncertainty:
-    aleatoric, epistemic = entropies.mean(0), total(disagreement, 1).mean(0)
+    aleatoric, epistemic = member_mean(entropies), member_mean(total(disagreement, 1))
     return Uncertainty(aleatoric + epistemic, aleatoric, epistemic)
 
 
@@ -65,7 +64,8 @@ def _split(entropies: Array, disagreement: Array) -> Uncertainty:
 def _classification(logits: Array) -> Uncertainty:
     (logits,) = promoted(logits)
     p = softmax(logits)
-    return _split(entropy(logits), _disagreement(p.probabilities, p.log_probabilities))
+    mean = member_mean(p.probabilities)[None]
+    return _split(entropy(logits), _disagreement(p.probabilities, p.log_probabilities, mean))
 
 
 def multilabel_uncertainty(logits: Data) -> Uncertainty:
@@ -81,7 +81,9 @@ def multilabel_uncertainty(logits: Data) -> Uncertainty:
 def _multilabel(logits: Array) -> Uncertainty:
     (logits,) = promoted(logits)
     p = logistic(logits)
-    sides = zip(p.by_side(p.larger, p.smaller), p.by_side(-p.log_norm, -p.size - p.log_norm), strict=True)
+    # The means take their own sigmoids, since sharing these would have XLA store them.
+    means = [member_mean(jax.nn.sigmoid(z))[None] for z in (logits, -logits)]
+    sides = zip(p.by_side(p.larger, p.smaller), p.by_side(-p.log_norm, -p.size - p.log_norm), means, strict=True)
     yes, no = (_disagreement(*side) for side in sides)
     return _split(multilabel_entropy(logits), yes + no)
 
