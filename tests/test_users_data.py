@@ -1,5 +1,6 @@
 """Data and arguments as users hold them give the clean result, or an error that says what to do."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -77,6 +78,9 @@ def test_a_weight_per_column():
         (lambda: jo.proximal(optax.contrib.schedule_free_adamw(0.1), LASSO).init(W), "schedule-free"),
         (lambda: jo.fit(SLOPE, {"w": W, "z": W * 1j}, DATA, SGD), "is complex"),
         (lambda: jo.reduce_loss(jo.huber, W, W, weight=np.full(4, 1e-50)), "Divide them by the largest"),
+        (lambda: jax.vmap(lambda w: jo.evaluate(SLOPE, w, DATA))(W), "cannot go through"),
+        (lambda: jax.jit(lambda: jo.fit(SLOPE, W, DATA, SGD))(), "cannot go through"),
+        (lambda: jo.fit(SLOPE, W, lambda: [DATA], SGD), "Call it"),
         (lambda: jo.proximal(SPARSE, LASSO).init(W), "twice"),
         (lambda: jo.fit(jo.penalized(SLOPE, jo.l1(0.1000004)), W, DATA, SPARSE), "Build it again"),
         (lambda: jo.accumulate(jo.proximal(SGD, on(True, False)), on(False, True), 2).init([W, W]), "selection"),

@@ -77,6 +77,12 @@ def is_concrete(tree: Tree) -> bool:
     )
 
 
+def require_untraced(user: str, tree: Tree, instead: str) -> None:
+    """Raise under `jit`, or if a transformation has reached `tree`."""
+    if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((tree, jnp.zeros(())))):
+        raise TypeError(f"{user} is a loop on the host, so it cannot go through jit, vmap or grad. {instead}")
+
+
 def working_dtype(*xs: Data) -> np.dtype:
     """float64 if an input is, else float32. Integers and Python numbers follow the others."""
     sizes = [x.dtype.itemsize for x in xs if is_floating(x) and not getattr(x, "weak_type", False)]

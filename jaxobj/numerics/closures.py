@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxobj.inputs.arrays import Tree
 
@@ -19,4 +20,5 @@ def hoist(fn: Callable[..., Tree], *args: Tree) -> tuple[Callable[..., Tree], li
     def pure(closed: list[Any], *xs: Tree) -> Tree:
         return jax.tree.unflatten(structure, jax.core.eval_jaxpr(jaxpr, closed, *jax.tree.leaves(xs)))
 
-    return pure, list(traced.consts), shapes
+    # While anything holds JAX's 32-bit form of a NumPy array, JAX ignores changes to that array. So hold a copy.
+    return pure, [x if isinstance(x, jax.Array) else np.array(x) for x in traced.consts], shapes

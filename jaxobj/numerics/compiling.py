@@ -6,15 +6,17 @@ to expect that.
 
 import functools
 import hashlib
-import uuid
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr
 
 from jaxobj.inputs.arrays import Tree, is_concrete
+from jaxobj.numerics.closures import hoist
 
 
 def jit_as_it_is_now(fn: Callable, fixed: Tree, probe: Callable | None = None) -> Callable:
@@ -35,20 +37,36 @@ def jit_as_it_is_now(fn: Callable, fixed: Tree, probe: Callable | None = None) -
 
 
 @functools.lru_cache(32)
-def _jitted(fn: Callable, structure: Any, fingerprint: bytes) -> Callable:
-    return jax.jit(lambda leaves, *args: fn(structure.unflatten(leaves), *args))
+def _jitted(fn: Callable, structure: Any, fingerprint: tuple) -> Callable:
+    def on_leaves(leaves: list[Any], *args: Tree) -> Tree:
+        pure, closed, _ = hoist(fn, structure.unflatten(leaves), *args)  # For its copies of NumPy arrays.
+        return pure(closed, leaves, *args)
+
+    return jax.jit(on_leaves)
 
 
-def _fingerprint(fn: Callable, *args: Tree) -> bytes:
-    """A digest of the operations of `fn(*args)`, and of the values that it closes over."""
+def _fingerprint(fn: Callable, *args: Tree) -> tuple:
+    """Digests of the operations of `fn(*args)`, and of what their text leaves out."""
     traced = jax.make_jaxpr(lambda *xs: fn(*xs))(*args)
-    digest = hashlib.sha256(str(traced).encode())
-    for x in traced.consts:
-        digest.update(_contents(x))
-    return digest.digest()
+    return hashlib.sha256(str(traced).encode()).digest(), *_unprinted(traced)
 
 
-def _contents(x: Any) -> bytes:
+def _unprinted(traced: ClosedJaxpr | Jaxpr) -> Iterator[Hashable]:
+    """The closed-over arrays and the host callbacks, at any depth."""
+    if isinstance(traced, ClosedJaxpr):
+        yield from map(_checksum, traced.consts)
+    for equation in traced.eqns:
+        if "callback" in equation.params:
+            yield repr(equation.params["callback"])
+        for value in equation.params.values():
+            for inner in value if type(value) is tuple else [value]:
+                if isinstance(inner, (ClosedJaxpr, Jaxpr)):
+                    yield from _unprinted(inner)
+
+
+def _checksum(x: Any) -> Hashable:
+    if not is_concrete(x):
+        return object()  # What cannot be read matches nothing.
     if isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
         x = jax.random.key_data(x)
-    return np.asarray(x).tobytes() if is_concrete(x) else uuid.uuid4().bytes  # What cannot be read matches nothing.
+    return zlib.crc32(np.asarray(x).ravel().view(np.uint8).data)

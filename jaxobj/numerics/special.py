@@ -104,7 +104,7 @@ def logistic(z: Array) -> Logistic:
 
 def exp_remainder(d: Array, small: bool = False) -> Array:
     """(e^d − 1 − d)/d² for |d| ≤ 1 or, if `small`, ½ log 2."""
-    terms = (9 if d.dtype == jnp.float32 else 17) - 4 * small
+    terms = (9 if d.dtype == jnp.float32 else 17) - 3 * small
     return _horner([1 / math.factorial(k + 2) for k in range(terms)], d)
 
 

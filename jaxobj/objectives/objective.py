@@ -1,6 +1,7 @@
 """A data term plus a penalty, as one function of `(params, batch)`."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -147,6 +148,8 @@ def batch_for(objective: Objective, batch: Any) -> Any:
 
 def batches_for(objective: Objective, batches: Iterable) -> Iterator:
     """`batch_for` each. A loader may refill its arrays while JAX still reads them, so those are copied."""
+    if inspect.isroutine(batches):
+        raise TypeError(f"The data is the function {function_name(batches)}. Call it, and pass the batches it gives.")
     is_loader = not isinstance(batches, list | tuple)
     for given in batches:
         batch = batch_for(objective, given)

@@ -9,12 +9,13 @@ import numpy as np
 import optax
 from jax import Array
 
-from jaxobj.inputs.arrays import Tree
+from jaxobj.inputs.arrays import Tree, is_floating, require_untraced
 from jaxobj.inputs.domains import require_count
 from jaxobj.inputs.progress import progress_bar
 from jaxobj.inputs.trees import for_jit, split_floats, trainable
 from jaxobj.numerics.compiling import jit_as_it_is_now
 from jaxobj.objectives.batch import is_one_batch
+from jaxobj.objectives.keys import with_fresh_keys
 from jaxobj.objectives.objective import check_batch, penalized
 from jaxobj.training.pairing import as_optimizer, first_state
 from jaxobj.training.steps import ArraySteps, Setup, StreamSteps, Window, first_carry, step
@@ -41,7 +42,7 @@ class NonFiniteLoss(FloatingPointError):
     history: np.ndarray
 
 
-class _InvalidBatch(NonFiniteLoss, ValueError):
+class InvalidBatch(NonFiniteLoss, ValueError):
     """A non-finite loss whose cause is a bad target or weight."""
 
 
@@ -70,6 +71,7 @@ def fit(
     3.0
     """
     objective, epochs = penalized(objective, None), require_count("epochs", epochs)
+    require_untraced("fit", (objective, params, key, model_kwargs), "Loop in Python, or transform your own step.")
     optimizer = as_optimizer(optimizer)
     floats, rest = split_floats(trainable(params))
     setup = Setup(objective, rest, for_jit(model_kwargs or {}), optimizer)
@@ -109,7 +111,8 @@ def fit(
         check(pending)
     if not _all_finite(carry.floats) and _all_finite(floats):
         raise _failure(setup, recent, history[:-1], np.append(history[-1], np.nan))
-    return Fit(rest.join(carry.floats), np.concatenate(history), carry.state)
+    trained, _ = with_fresh_keys(rest.join(carry.floats), {}, carry.step)  # So that more training has new randomness.
+    return Fit(trained, np.concatenate(history), carry.state)
 
 
 def _all_finite(floats: list[Array]) -> bool:
@@ -130,12 +133,15 @@ def _failure(setup: Setup, windows: list[Window], history: list, values: np.ndar
         good = carry if np.isfinite(value) and _all_finite(carry.floats) else good
 
     params, before = setup.rest.join(good.floats), np.concatenate([*history, values[:bad]])
-    kind, cause = NonFiniteLoss, "Lower the learning rate, or look for NaN in that batch and mask= it."
+    kind, cause = NonFiniteLoss, "Lower the learning rate." if len(before) else "Look at the initial parameters."
     try:
         if bad < windows[-1].length:
-            check_batch(setup.objective, params, windows[-1].batch(bad), setup.kwargs.join([]))
+            batch = windows[-1].batch(bad)
+            check_batch(setup.objective, params, batch, setup.kwargs.join([]))
+            if not _all_finite(list(filter(is_floating, jax.tree.leaves(batch)))):
+                cause = f"That batch holds NaN or inf: leave it out with mask= in jo.Batch. Already masked? {cause}"
     except ValueError as invalid:
-        kind, cause = _InvalidBatch, f"In that batch, {invalid}"
+        kind, cause = InvalidBatch, f"In that batch, {invalid}"
     advice = "The last good parameters are in this error's .params."
     error = kind(f"The objective is {values[bad]} at step {len(before)}. {cause} {advice}")
     error.step, error.params, error.history = len(before), params, before

@@ -114,7 +114,8 @@ def _step_at(fixed: tuple[Setup, Rest], carry: Carry, order: Array, i: Array, *_
 
 
 def _steps(fixed: tuple[Setup, Rest], carry: Carry, order: Array, first: Array, count: Array) -> tuple[Carry, Array]:
-    one = jax.jit(lambda i, carry: _step_at(fixed, carry, order, first + i))
+    def one(i: Array, carry: Carry) -> tuple[Carry, Array]:
+        return _step_at(fixed, carry, order, first + i)
 
     def body(i: Array, both: tuple[Carry, Array]) -> tuple[Carry, Array]:
         carry, value = one(i, both[0])

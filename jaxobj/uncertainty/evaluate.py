@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxobj.inputs.arrays import Tree
+from jaxobj.inputs.arrays import Tree, require_untraced
 from jaxobj.inputs.progress import progress_bar
 from jaxobj.inputs.trees import Rest, for_jit
 from jaxobj.numerics.compiling import jit_as_it_is_now
@@ -110,6 +110,7 @@ def evaluate(
     >>> evaluate(error, 0.0, [(np.ones(1), np.array([1.0])), (np.ones(2), np.array([2.0, 3.0]))])
     Evaluation(2 ± 0.58, 3 rows)
     """
+    require_untraced("evaluate", (params, model_kwargs), "Loop in Python, or use objective.terms(...).loss.")
     objective = Objective(model_loss_of(objective, "evaluate"), Penalty())
     batches = [batches] if is_one_batch(batches) else batches
     moments = _Moments()

@@ -89,6 +89,8 @@ def test_nnx_dropout_is_fresh_at_each_step_and_in_each_chunk():
         net = nnx.Sequential(nnx.Linear(64, 32, rngs=rngs), nnx.Dropout(0.5, rngs=own))
         assert len(set(jo.fit(objective, net, batch, still, epochs=3, model_kwargs=keywords).history)) == 3
         assert jo.evaluate(jo.chunked(objective, 1), net, batch, **keywords).standard_error > 0
+    first = jo.fit(objective, nnx.Sequential(net.layers[0], nnx.Dropout(0.5, rngs=rngs)), batch, still)
+    assert jo.fit(objective, first.params, batch, still).history[0] != first.history[0]
 
 
 @needs_nnx

@@ -18,7 +18,7 @@ def test_each_row_counts_once_an_epoch_and_no_step_is_traced_again():
     counter = jo.objective(lambda w, i: traces.append(len(i)) or w[i], lambda p, y: -p * y, reduction="sum")
     fit = jo.fit(counter, jnp.zeros(10), (np.arange(10), ONES), optax.sgd(1.0), epochs=700, batch_size=4)
     assert fit.params.tolist() == [700] * 10 and len(fit.history) == 2100
-    assert traces == [4, 4]  # To see if the model has changed, and to compile.
+    assert traces == [4] * 3  # To see if the model has changed, to find the types, and to compile.
 
 
 def test_the_key_shuffles():
@@ -69,7 +69,7 @@ def test_each_step_gets_a_fresh_key(make_key, kind):
 @pytest.mark.parametrize("bad", [0, 1, 3, 50])
 def test_a_bad_batch_stops_it_with_the_last_good_parameters(bad):
     batches = [(ONES, ONES * (np.nan if i == bad else 1)) for i in range(60)]
-    with pytest.raises(jo.NonFiniteLoss, match=f"step {bad}\\.") as caught:
+    with pytest.raises(jo.NonFiniteLoss, match=f"step {bad}\\. That batch holds NaN") as caught:
         jo.fit(MEAN, 0.0, batches, optax.sgd(0.01))
     assert caught.value.step == len(caught.value.history) == bad
     assert_close(caught.value.params, 1 - 0.98**bad)

@@ -1,5 +1,6 @@
 """The loops compile for the user, so they must notice when a function's surroundings have changed."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import jax
@@ -37,6 +38,32 @@ def test_a_changed_global_is_seen_and_an_unchanged_one_is_not_compiled_again(fir
     assert_close(results(), [16, 16, 16, 3, 16, 24])
     cell.traces = 0
     assert len(results()) == cell.traces  # One look each.
+
+
+@pytest.mark.parametrize("size", [None, 2], ids=["whole", "chunked"])
+def test_a_float64_array_that_is_changed_in_place(size):
+    scale, still, batch = np.ones(1), optax.sgd(0.0), jo.Batch(X, Y, Y > 0)
+    objective = jo.objective(lambda w, x: w * (x * scale), jo.squared_error)
+    objective = jo.chunked(objective, size) if size else objective
+    for scale[0] in 1, 2:
+        found = jo.evaluate(objective, W, batch).mean, jo.fit(objective, W, batch, still).history[0]
+        assert_close(found, [(6 - scale[0]) ** 2] * 2)
+        assert_close(jo.minimize(objective, W, batch).params, 6 / scale)
+
+
+@pytest.mark.parametrize(
+    "scaled_by",
+    [
+        lambda s: jax.jit(partial(jnp.multiply, jnp.full(4, s))),
+        lambda s: partial(jax.pure_callback, lambda x: np.asarray(x) * s, W.repeat(4)),
+    ],
+    ids=["jit", "callback"],
+)
+def test_a_backbone_that_is_swapped(scaled_by):
+    objective = jo.objective(lambda w, x: w * backbone(x), jo.squared_error)
+    for scale in 1.0, 2.0:
+        backbone = scaled_by(scale)
+        assert jo.evaluate(objective, W, (X, Y)).mean == (6 - scale) ** 2
 
 
 def test_a_changed_schedule_or_derivative_rule_is_seen():
