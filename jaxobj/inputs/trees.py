@@ -59,7 +59,7 @@ def trainable(params: Tree) -> Tree:
         if type(x) is complex or (is_array(x) and jnp.issubdtype(x.dtype, jnp.complexfloating)):
             raise TypeError(
                 f"params{jax.tree_util.keystr(path)} is complex, so it cannot be trained. Hold its real and "
-                "imaginary parts as two arrays."
+                "imaginary parts as two arrays, or pass it to the model as a keyword argument if it is fixed."
             )
         if type(x) is int or (is_array(x) and x.ndim and jnp.issubdtype(x.dtype, jnp.signedinteger)):
             raise TypeError(
