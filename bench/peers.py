@@ -38,6 +38,11 @@ def _labels(rng, shape):
     return _normal(rng, shape), rng.integers(shape[-1], size=shape[:-1], dtype=np.int32)
 
 
+def _log_joint(rng, shape):
+    logits, labels = _labels(rng, shape)
+    return -np.abs(logits), labels
+
+
 def _soft(rng, shape):
     return _normal(rng, shape), np.asarray(jax.nn.softmax(_normal(rng, shape)))
 
@@ -192,7 +197,7 @@ OTHERS = {
     "multiclass_hinge": Entry(
         jo.multiclass_hinge, lambda z, y: jax.nn.relu(z - _at(z, y) + 1).sum(-1) - 1, _labels, None, True
     ),
-    "joint_nll": Entry(jo.joint_nll, lambda z, y: -_at(z, y)[..., 0], _labels, None, True),
+    "joint_nll": Entry(jo.joint_nll, lambda z, y: -_at(z, y)[..., 0], _log_joint, None, True),
 }
 
 ALL = CORE | LIKELIHOODS | OTHERS
