@@ -13,7 +13,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr
 
 from jaxobj.inputs.arrays import Tree, is_concrete
 from jaxobj.numerics.closures import hoist
@@ -51,16 +50,16 @@ def _fingerprint(fn: Callable, *args: Tree) -> tuple:
     return hashlib.sha256(str(traced).encode()).digest(), *_unprinted(traced)
 
 
-def _unprinted(traced: ClosedJaxpr | Jaxpr) -> Iterator[Hashable]:
+def _unprinted(traced: Any) -> Iterator[Hashable]:
     """The closed-over arrays and the host callbacks, at any depth."""
-    if isinstance(traced, ClosedJaxpr):
-        yield from map(_checksum, traced.consts)
+    # Told by their attributes, since importing the jaxpr types from jax.extend would double our import time.
+    yield from map(_checksum, getattr(traced, "consts", ()))
     for equation in traced.eqns:
         if "callback" in equation.params:
             yield repr(equation.params["callback"])
         for value in equation.params.values():
             for inner in value if type(value) is tuple else [value]:
-                if isinstance(inner, (ClosedJaxpr, Jaxpr)):
+                if hasattr(inner, "eqns"):
                     yield from _unprinted(inner)
 
 

@@ -52,6 +52,7 @@ def _blocks(x: Array, kept: int) -> tuple[tuple[int, ...], int]:
     return (*shape[: axis - 1], shape[axis - 1] // block, block, *shape[axis:]), x.ndim - axis + 1
 
 
+@functools.partial(jax.jit, static_argnums=2)  # Called eagerly, `lax.reduce` would compile every time.
 def total_and_count(x: Array, flags: Array | None, last: int) -> tuple[Array, Array]:
     """The sum of x over its `last` axes, and the number of `flags` that are set there."""
     kept = x.ndim - last

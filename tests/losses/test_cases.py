@@ -239,3 +239,12 @@ def test_tweedie_at_power_one_and_a_half_agrees_with_its_neighbours_to_the_ends_
         jax.vmap(jax.value_and_grad(partial(jo.tweedie_deviance, power=p)))(log_mean, y) for p in (1.5, np.float32(1.5))
     )
     np.testing.assert_allclose(usual, general, rtol=1e-4)
+
+
+@pytest.mark.parametrize("fn", [partial(jo.multilabel_cross_entropy, labels=1), jo.multilabel_entropy])
+def test_a_large_eager_call_compiles_once(fn, caplog):
+    logits = jnp.zeros((1000, 100))
+    assert_close(fn(logits), np.full(1000, 100 * np.log(2)))
+    with jax.log_compiles():
+        fn(logits)
+    assert not caplog.records
