@@ -50,5 +50,6 @@ def totals(values: Array, weights: Array | None) -> Totals:
     values = weighted(values, weights)
     if weights is not None and weights.dtype == bool and weights.shape == values.shape:
         values, live = broadcast_together(values, weights)
-        return Totals(*total_and_count(values, live, values.ndim), values.shape)
+        summed, count = total_and_count(values, live, values.ndim)
+        return Totals(summed, count, values.shape)
     return Totals(total(values), weight_total(weights, values.shape, values), values.shape)
