@@ -99,6 +99,7 @@ def hinge(scores: Data, labels: Data, *, margin: Data = 1.0) -> Array:
 
 @elementwise(labels=Domain(lambda y: (y == 1) | (y == 0) | (y == -1), "1, 0 or -1"), margin=NON_NEGATIVE)
 def _hinge(scores: Array, labels: Array, *, margin: Array) -> tuple[Array, ...]:
-    shortfall = margin - jnp.where(labels == 1, scores, -scores)
+    t = jnp.where(labels == 1, 1, -1).astype(scores.dtype)
+    shortfall = margin - t * scores
     value = jnp.where(shortfall <= 0, 0, shortfall)
-    return value, jnp.where(labels == 1, -jnp.sign(value), jnp.sign(value))
+    return value, jnp.where(shortfall > 0, -t, value)  # Elsewhere the value is 0 or NaN, and so is the slope.
