@@ -136,8 +136,8 @@ def _multiclass_hinge(scores: Array, labels: Array, *, margin: Array) -> tuple:
     if labels.ndim < scores.ndim:
         shortfall = scores - at_label(scores, labels) + _per_row(margin)
         shortfall = jnp.where((shortfall <= 0) | is_label(scores, labels), 0, shortfall)
-        rival = jnp.sign(shortfall)
-        return row_sum(shortfall)[..., 0], jnp.where(is_label(scores, labels), -row_sum(rival), rival)
+        value, rivals = row_sum_and_count(shortfall, shortfall > 0)
+        return value[..., 0], jnp.where(is_label(scores, labels), -rivals, jnp.where(shortfall > 0, 1, shortfall))
     shortfall = scores - row_sum(times(labels, scores)) + _per_row(margin)
     shortfall = jnp.where((shortfall <= 0) | ((labels == 1) & jnp.isinf(scores)), 0, shortfall)
     rival = (1 - labels) * jnp.sign(shortfall)
