@@ -1,3 +1,5 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -184,6 +186,14 @@ def test_differentiating_raises(mode):
 def test_bad_labels_raise():
     with pytest.raises(ValueError, match="between 0 and 1"):
         jo.minimize(jo.objective(linear, jo.binary_cross_entropy), zeros_for(RAW), (RAW, Y))
+
+
+@pytest.mark.parametrize("solve", [jo.minimize, jo.kkt_residual, jo.zeroing_strength])
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_every_product_on_an_accelerator_is_in_full_precision(solve, platform):
+    run = jax.jit(lambda params, batch: solve(LASSO, params, batch))
+    text = run.trace(zeros_for(RAW), (RAW, Y)).lower(lowering_platforms=(platform,)).as_text()
+    assert set(re.findall(r"dot_general.*precision = \[(.*?)\]", text)) == {"HIGHEST, HIGHEST"}
 
 
 def test_lowers_for_accelerators():

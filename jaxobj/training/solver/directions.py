@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 
+from jaxobj.numerics.products import in_full_precision
 from jaxobj.penalties.shrinkage import Shrinkage, norm, unit
 from jaxobj.training.solver.problem import Problem
 
@@ -39,17 +40,16 @@ def remember(memory: Memory, step: Array, change: Array, accepted: Array) -> Mem
 def _newton_step(memory: Memory, free: Array, gradient: Array) -> Array:
     """The two-loop recursion as two triangular solves, for the Hessian of the free weights alone."""
     s, y = (jnp.where(free[None], x, 0) for x in memory[:2])
-    with jax.default_matmul_precision("highest"):
-        products = s @ y.T
-        bends = jnp.diagonal(products)
-        # A pair that mostly moved weights which are now fixed says little about the others.
-        usable = bends > 0.1 * (memory.steps * memory.changes).sum(1)
-        upper = jnp.where(usable[:, None] & usable[None], products, jnp.eye(len(s), dtype=s.dtype))
-        gradient = jnp.where(free, gradient, 0)
-        alpha = solve_triangular(upper, jnp.where(usable, s @ gradient, 0))
-        middle = (gradient - alpha @ y) / memory.diagonal
-        beta = solve_triangular(upper, jnp.where(usable, bends * alpha - y @ middle, 0), trans="T")
-        return -(middle + beta @ s)
+    products = s @ y.T
+    bends = jnp.diagonal(products)
+    # A pair that mostly moved weights which are now fixed says little about the others.
+    usable = bends > 0.1 * (memory.steps * memory.changes).sum(1)
+    upper = jnp.where(usable[:, None] & usable[None], products, jnp.eye(len(s), dtype=s.dtype))
+    gradient = jnp.where(free, gradient, 0)
+    alpha = solve_triangular(upper, jnp.where(usable, s @ gradient, 0))
+    middle = (gradient - alpha @ y) / memory.diagonal
+    beta = solve_triangular(upper, jnp.where(usable, bends * alpha - y @ middle, 0), trans="T")
+    return -(middle + beta @ s)
 
 
 def is_vanishing(problem: Problem, w: Array, gradient: Array, diagonal: Array) -> Array:
@@ -69,7 +69,7 @@ def direction(problem: Problem, memory: Memory, w: Array, gradient: Array) -> Ar
 
     newton, plain = (
         jnp.where(vanishing, -w, problem.each(Shrinkage.allowed_step, w, d, -residual))
-        for d in (_newton_step(memory, ~vanishing, residual), -residual / memory.diagonal)
+        for d in (in_full_precision(_newton_step, memory, ~vanishing, residual), -residual / memory.diagonal)
     )
     return jnp.where((newton * residual).sum() < 0, newton, plain)
 

@@ -13,6 +13,7 @@ from jaxobj.inputs.arrays import Data, Tree, is_concrete, promoted
 from jaxobj.inputs.domains import NON_NEGATIVE, require_count
 from jaxobj.inputs.trees import Rest, for_jit, split, split_floats, trainable
 from jaxobj.numerics.compiling import jit_as_it_is_now
+from jaxobj.numerics.products import in_full_precision
 from jaxobj.objectives.objective import Objective, batch_for, check_batch, penalized
 from jaxobj.penalties.penalty import Penalty, l1
 from jaxobj.penalties.shrinkage import norm
@@ -42,11 +43,17 @@ def _run(fn: Callable, objective: Callable, params: Tree, batch: Any, kwargs: di
     """`fn`, compiled, on a user's arguments. The first of its results is NaN if a target or weight is bad."""
     objective = penalized(objective, None)
     batch = batch_for(objective, batch)
-    results = jit_as_it_is_now(fn, (objective, for_jit((params, batch, kwargs))), _kkt_residual)(*options)
+    results = jit_as_it_is_now(fn, (objective, for_jit((params, batch, kwargs))), _one_evaluation)(*options)
     first = jax.tree.leaves(results)[0]
     if not is_concrete(first) or np.isnan(first):
         check_batch(objective, params, batch, kwargs)
     return results
+
+
+def _one_evaluation(given: tuple[Objective, Rest], *_: Any) -> tuple[Array, Array]:
+    """All of the user's code that a solve runs, and quick to trace."""
+    problem = Problem(given[0], *given[1].join([]))
+    return jax.value_and_grad(problem.value)(problem.start)
 
 
 @jax.custom_jvp
@@ -111,7 +118,7 @@ def kkt_residual(objective: Callable[..., Any], params: Tree, batch: Any, **mode
     return _run(_kkt_residual, objective, trainable(params), batch, model_kwargs)
 
 
-def _kkt_residual(given: tuple[Objective, Rest], *_: Any) -> Array:
+def _kkt_residual(given: tuple[Objective, Rest]) -> Array:
     problem = Problem(given[0], *given[1].join([]))
     value, gradient = problem.value_and_gradient(problem.start)
     residual = jnp.abs(problem.residual(problem.start, gradient))
@@ -152,8 +159,7 @@ def _zeroing_strength(given: tuple[Objective, Rest]) -> Array:
         others = penalized(lambda rest, batch: value(zeros, rest, batch), None)
         fitted = _solve((others, for_jit((rest, batch, {}))), None, _MAX_STEPS)[1]
         rest = split_floats(rest)[1].join(fitted)
-    with jax.default_matmul_precision("highest"):  # As the solver will see it.
-        gradients = jax.grad(value)(zeros, rest, batch)
+    gradients = in_full_precision(jax.grad(value), zeros, rest, batch)  # As the solver will see them.
     pulls = [norm(g, penalties[i].axes).max() for i, g in zip(rest.places, gradients, strict=True)]
     largest = jnp.stack(promoted(*pulls)).max()
     return largest * (1 + 32 * float(jnp.finfo(largest.dtype).eps))  # So that rounding revives no weight.
