@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 
-from jaxobj.numerics.products import in_full_precision
 from jaxobj.penalties.shrinkage import Shrinkage, norm, unit
 from jaxobj.training.solver.problem import Problem
 
@@ -69,7 +68,7 @@ def direction(problem: Problem, memory: Memory, w: Array, gradient: Array) -> Ar
 
     newton, plain = (
         jnp.where(vanishing, -w, problem.each(Shrinkage.allowed_step, w, d, -residual))
-        for d in (in_full_precision(_newton_step, memory, ~vanishing, residual), -residual / memory.diagonal)
+        for d in (_newton_step(memory, ~vanishing, residual), -residual / memory.diagonal)
     )
     return jnp.where((newton * residual).sum() < 0, newton, plain)
 

@@ -43,17 +43,12 @@ def _run(fn: Callable, objective: Callable, params: Tree, batch: Any, kwargs: di
     """`fn`, compiled, on a user's arguments. The first of its results is NaN if a target or weight is bad."""
     objective = penalized(objective, None)
     batch = batch_for(objective, batch)
-    results = jit_as_it_is_now(fn, (objective, for_jit((params, batch, kwargs))), _one_evaluation)(*options)
+    bound = jax.tree_util.Partial(fn, (objective, for_jit((params, batch, kwargs))))
+    results = jit_as_it_is_now(in_full_precision, bound, lambda call, *_: _kkt_residual(*call.args))(*options)
     first = jax.tree.leaves(results)[0]
     if not is_concrete(first) or np.isnan(first):
         check_batch(objective, params, batch, kwargs)
     return results
-
-
-def _one_evaluation(given: tuple[Objective, Rest], *_: Any) -> tuple[Array, Array]:
-    """All of the user's code that a solve runs, and quick to trace."""
-    problem = Problem(given[0], *given[1].join([]))
-    return jax.value_and_grad(problem.value)(problem.start)
 
 
 @jax.custom_jvp
@@ -159,7 +154,7 @@ def _zeroing_strength(given: tuple[Objective, Rest]) -> Array:
         others = penalized(lambda rest, batch: value(zeros, rest, batch), None)
         fitted = _solve((others, for_jit((rest, batch, {}))), None, _MAX_STEPS)[1]
         rest = split_floats(rest)[1].join(fitted)
-    gradients = in_full_precision(jax.grad(value), zeros, rest, batch)  # As the solver will see them.
+    gradients = jax.grad(value)(zeros, rest, batch)
     pulls = [norm(g, penalties[i].axes).max() for i, g in zip(rest.places, gradients, strict=True)]
     largest = jnp.stack(promoted(*pulls)).max()
     return largest * (1 + 32 * float(jnp.finfo(largest.dtype).eps))  # So that rounding revives no weight.

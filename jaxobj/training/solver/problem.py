@@ -11,7 +11,6 @@ from jax import Array
 
 from jaxobj.inputs.arrays import Tree, promoted
 from jaxobj.inputs.trees import split_floats
-from jaxobj.numerics.products import in_full_precision
 from jaxobj.objectives.model_loss import ModelLoss
 from jaxobj.objectives.objective import Objective
 from jaxobj.penalties.penalty import Penalty
@@ -46,12 +45,9 @@ class Problem:
     def _value(self, objective: Objective, w: Array) -> Array:
         return objective.total(objective.terms(self.params(w), self._batch, **self._kwargs)).astype(w.dtype)
 
-    def value(self, w: Array) -> Array:
-        return self._value(self._objective, w)
-
     def value_and_gradient(self, w: Array) -> tuple[Array, Array]:
         """Of the whole objective, with the slope of each kink of the penalty taken as 0."""
-        return in_full_precision(jax.value_and_grad(self.value), w)
+        return jax.value_and_grad(functools.partial(self._value, self._objective))(w)
 
     def each(self, fn: Callable[..., Array], *vectors: Array) -> Array:
         """`fn(penalty, *arrays)` on each leaf's part of the vectors, as a vector."""
@@ -72,12 +68,9 @@ class Problem:
         gradient = jax.grad(functools.partial(self._value, smooth))
         probes = np.random.default_rng(0).choice(np.array([-1, 1], np.int8), (_PROBES, w.size))
 
-        def probed(scale: Array) -> Array:
-            return jax.vmap(lambda v: scale * jax.jvp(gradient, (w,), (scale * v.astype(w.dtype),))[1])(probes)
-
         def refine(state: tuple) -> tuple:
             rounds, scale, _, _ = state
-            rows = in_full_precision(probed, scale)
+            rows = jax.vmap(lambda v: scale * jax.jvp(gradient, (w,), (scale * v.astype(w.dtype),))[1])(probes)
             length = jnp.sqrt((rows * rows).mean(0))
             curved = (length > 0) & (length < jnp.inf)
             length = jnp.where(curved, length, 1)
