@@ -14,9 +14,9 @@ import numpy as np
 from jax.scipy.special import ndtri
 from matplotlib.axes import Axes
 
-from jaxobj.inputs.arrays import Data
 from jaxobj.inputs.domains import FRACTION, POSITIVE
 from jaxobj.inputs.names import function_name
+from jaxobj.inputs.types import ArrayLike
 from jaxobj.training.fit import Fit
 from jaxobj.uncertainty import calibration
 from jaxobj.uncertainty.ensembles import Uncertainty
@@ -50,7 +50,7 @@ def _finish(ax: Axes, x: str, y: str, labels: Mapping[Any, Any], **legend: Any) 
 
 def losses(
     functions: Callable | Sequence[Callable] | Mapping[str, Callable],
-    target: Data = 0.0,
+    target: ArrayLike = 0.0,
     *,
     span: tuple[float, float] = (-4, 4),
     ax: Sequence[Axes] | None = None,
@@ -76,7 +76,7 @@ def losses(
     return axes
 
 
-def history(runs: Fit | Data | Mapping[str, Fit | Data], *, ax: Axes | None = None) -> Axes:
+def history(runs: Fit | ArrayLike | Mapping[str, Fit | ArrayLike], *, ax: Axes | None = None) -> Axes:
     """The objective at each step, for a result of `fit` or a dict of them. Long runs show means of 300 spans."""
     ax = ax or _new_axes()
     labels: dict[Any, Any] = {}
@@ -91,7 +91,9 @@ def history(runs: Fit | Data | Mapping[str, Fit | Data], *, ax: Axes | None = No
     return _finish(ax, "step", "objective", labels)
 
 
-def path(strengths: Data, coefficients: Data, *, names: Sequence[str] | None = None, ax: Axes | None = None) -> Axes:
+def path(
+    strengths: ArrayLike, coefficients: ArrayLike, *, names: Sequence[str] | None = None, ax: Axes | None = None
+) -> Axes:
     """Coefficients against penalty strength, with one row of `coefficients` for each strength.
 
     The ten that stay away from zero the longest are drawn in colour, and named.
@@ -116,12 +118,12 @@ def path(strengths: Data, coefficients: Data, *, names: Sequence[str] | None = N
 
 
 def reliability(
-    logits: Data,
-    labels: Data,
+    logits: ArrayLike,
+    labels: ArrayLike,
     bins: int = 15,
     *,
-    mask: Data | None = None,
-    weight: Data | None = None,
+    mask: ArrayLike | None = None,
+    weight: ArrayLike | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """Accuracy against confidence in each bin. A marker's area shows its bin's share of the data."""
@@ -137,11 +139,11 @@ def reliability(
 
 
 def prediction(
-    x: Data,
-    mean: Data,
+    x: ArrayLike,
+    mean: ArrayLike,
     uncertainty: Uncertainty,
     *,
-    data: tuple[Data, Data] | None = None,
+    data: tuple[ArrayLike, ArrayLike] | None = None,
     level: float = 0.95,
     ax: Axes | None = None,
 ) -> Axes:
@@ -168,5 +170,5 @@ def prediction(
         ax.fill_between(x, mean + inner, mean + outer, **hatched): "with epistemic",
     }
     if data is not None:
-        labels[ax.scatter(*data, s=4, color="0.25", linewidths=0)] = "data"
+        labels[ax.scatter(np.asarray(data[0]), np.asarray(data[1]), s=4, color="0.25", linewidths=0)] = "data"
     return _finish(ax, "input", "prediction", labels)

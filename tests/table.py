@@ -300,6 +300,11 @@ def draw(case, *shape, seed=0):
     return case.draw(np.random.default_rng(seed), *shape)
 
 
+def hard_inputs(case):
+    like, structure = jax.tree.flatten(draw(case, 1))
+    return structure.unflatten([np.array(x, a.dtype) for x, a in zip(zip(*case.edges, strict=True), like, strict=True)])
+
+
 def _exact(x):
     if np.ndim(x):
         return [_exact(v) for v in x]

@@ -47,17 +47,18 @@ def test_nothing_is_left_out():
 
 def test_imports_follow_the_order_in_the_architecture_page():
     order = re.findall(r"^\| `(\w+)(?:/|\.py)`", PAGES["architecture.md"].read_text(), re.M)
-    for path in ROOT.glob("jaxobj/*/**/*.py"):
-        own = order.index(path.relative_to(ROOT).parts[1])
+    for path in set(ROOT.glob("jaxobj/**/*.py")) - {ROOT / "jaxobj/__init__.py"}:
+        own = order.index(path.relative_to(ROOT).parts[1].removesuffix(".py"))
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("jaxobj"):
                 assert order.index(node.module.split(".")[1]) <= own, path
 
 
 @pytest.mark.parametrize(
-    "estimator, loss, penalty", re.findall(r"^\| `([A-Z].*)` \| `(.*)` \| `(.*)` \|$", SPARSITY, re.M)
+    "name", ["Ridge", "Lasso", "ElasticNet", "MultiTaskLasso", "PoissonRegressor", "LogisticRegression", "SVC"]
 )
-def test_strengths_from_scikit_learn(estimator, loss, penalty, x64):
+def test_strengths_from_scikit_learn(name, x64):
+    ((estimator, loss, penalty),) = re.findall(rf"^\| `({name}\(.*)` \| `(.*)` \| `(.*)` \|$", SPARSITY, re.M)
     rng = np.random.default_rng(0)
     x = rng.normal(size=(80, 4))
     y = x[:, :2] + rng.normal(size=(80, 2))

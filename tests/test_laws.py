@@ -1,5 +1,7 @@
 """The laws that the library promises, on seeded random shapes, dtypes, masks, weights and scales."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +9,7 @@ import optax
 import pytest
 
 import jaxobj as jo
-from tests.compare import assert_close, linear
+from tests.compare import QUICK, assert_close, linear
 from tests.table import TABLE, indices
 
 INDEXED = {name: case for name, case in TABLE.items() if case.draw is indices}
@@ -40,7 +42,7 @@ def test_padding_splitting_and_repeating_rows(seed, name):
     padded = jo.Batch(*jax.tree.map(junk, (p, y)), mask, copies)
     chunks = jo.chunked(objective, int(rng.integers(1, shape[0])))
 
-    @jax.jit
+    @partial(jax.jit, compiler_options=QUICK)
     def three_ways(repeated, padded):
         pairs = (objective, repeated), (objective, padded), (chunks, padded)
         return [jnp.stack(jax.value_and_grad(f)(1.0, batch)) for f, batch in pairs]

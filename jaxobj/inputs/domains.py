@@ -1,22 +1,23 @@
 """The values an input may take. Outside them: an error if it is concrete, NaN if it is traced."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxobj.inputs.arrays import Data, broadcast_together, is_concrete, widened
+from jaxobj.inputs.arrays import broadcast_together, is_concrete, widened
+from jaxobj.inputs.types import Numeric
 
 
 class Domain(NamedTuple):
     """A test that works on numbers and on NumPy and JAX arrays alike, and the words that finish "x must be ..."."""
 
-    contains: Callable[[Data], Data]
+    contains: Callable[[Any], Any]
     description: str
 
-    def require(self, name: str, x: Data, *, nan_passes: bool = False, advice: str = "") -> None:
+    def require(self, name: str, x: Numeric, *, nan_passes: bool = False, advice: str = "") -> None:
         """Raise if `x` is concrete and has an entry outside the domain."""
         if (type(x) in (int, float) and self.contains(x)) or not is_concrete(x):
             return
@@ -45,14 +46,7 @@ def require_count(name: str, value: object) -> int:
     return int(value)
 
 
-@jax.custom_jvp
 def nan_unless(valid: jax.Array, x: jax.Array) -> jax.Array:
     """`x` where valid. Elsewhere NaN in the value and in every derivative, which `where` would zero."""
     valid, x = broadcast_together(valid, x)
-    return jnp.where(valid, x, jnp.nan)
-
-
-@nan_unless.defjvp
-def _nan_unless_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
-    valid, x = primals
-    return nan_unless(valid, x), tangents[1] * nan_unless(valid, jnp.ones_like(x))
+    return x * jnp.where(valid, jnp.ones_like(x), jnp.nan)

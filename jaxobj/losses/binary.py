@@ -3,8 +3,8 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxobj.inputs.arrays import Data
 from jaxobj.inputs.domains import FRACTION, NON_NEGATIVE, Domain
+from jaxobj.inputs.types import ArrayLike
 from jaxobj.losses.focus import focused
 from jaxobj.losses.kernel import elementwise
 from jaxobj.numerics.special import Logistic, logistic, times
@@ -12,7 +12,7 @@ from jaxobj.numerics.sums import total
 
 
 def binary_cross_entropy(
-    logits: Data, labels: Data, *, label_smoothing: Data = 0.0, positive_weight: Data = 1.0
+    logits: ArrayLike, labels: ArrayLike, *, label_smoothing: ArrayLike = 0.0, positive_weight: ArrayLike = 1.0
 ) -> Array:
     """−w·y log p − (1 − y) log(1 − p), the Bernoulli negative log-likelihood.
 
@@ -41,7 +41,7 @@ def _log_loss(p: Logistic, yes: Array, no: Array) -> tuple[Array, Array]:
 
 
 def multilabel_cross_entropy(
-    logits: Data, labels: Data, *, label_smoothing: Data = 0.0, positive_weight: Data = 1.0
+    logits: ArrayLike, labels: ArrayLike, *, label_smoothing: ArrayLike = 0.0, positive_weight: ArrayLike = 1.0
 ) -> Array:
     """`binary_cross_entropy` summed over the last axis: one value for each set of independent labels.
 
@@ -61,7 +61,9 @@ def sum_over_labels(values: Array) -> Array:
     return total(values, 1)
 
 
-def binary_focal(logits: Data, labels: Data, *, gamma: Data = 2.0, alpha: Data | None = None) -> Array:
+def binary_focal(
+    logits: ArrayLike, labels: ArrayLike, *, gamma: ArrayLike = 2.0, alpha: ArrayLike | None = None
+) -> Array:
     """Cross-entropy × (1 − p_true)^γ, which turns down easy examples. p_true = y·p + (1 − y)(1 − p).
 
     Labels are in [0, 1]. With α, positives count α and negatives 1 − α.
@@ -86,7 +88,7 @@ def _binary_focal(logits: Array, labels: Array, *, gamma: Array, alpha: Array | 
     return times(balance, value), balance * slope
 
 
-def hinge(scores: Data, labels: Data, *, margin: Data = 1.0) -> Array:
+def hinge(scores: ArrayLike, labels: ArrayLike, *, margin: ArrayLike = 1.0) -> Array:
     """max(0, margin − t·s), the loss of a support vector machine.
 
     t is +1 for label 1, and −1 for label 0 or −1.

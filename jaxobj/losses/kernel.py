@@ -11,14 +11,16 @@ import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from jaxobj.inputs.arrays import Data, as_array, broadcast_together, working_dtype
+from jaxobj.inputs.arrays import broadcast_together, working_dtype
+from jaxobj.inputs.conversion import as_array, require_same_order
 from jaxobj.inputs.domains import PADDING_ADVICE, Domain, nan_unless
+from jaxobj.inputs.types import ArrayLike, Numeric
 
 Formula = Callable[..., tuple]
 """Returns the value, then its derivative in the first argument, the second, and so on, as far as it likes."""
 
 
-class Over(NamedTuple):
+class Quotient(NamedTuple):
     """A row's slope as numerator / denominator, with one denominator for the row.
 
     In reverse mode the division then joins the row's other factors, and the pass over classes is one product.
@@ -28,8 +30,8 @@ class Over(NamedTuple):
     denominator: Array
 
 
-def _along(slope: Array | Over, tangent: Array, ndim: int) -> Array:
-    if isinstance(slope, Over):
+def _along(slope: Array | Quotient, tangent: Array, ndim: int) -> Array:
+    if isinstance(slope, Quotient):
         return _along(slope.numerator, tangent, ndim) / slope.denominator[..., 0]
     return (slope * tangent).sum(tuple(range(ndim, slope.ndim)))
 
@@ -39,6 +41,8 @@ def with_slopes(formula: Formula) -> Callable[..., Array]:
 
     Arguments past the last slope, such as targets and options, are left to autodiff, as are the slopes
     themselves in higher derivatives. A slope with one axis more than the value belongs to a row.
+
+    JAX may drop the rule, as it does inside a `scan`, so the value must have the same derivatives as written.
     """
 
     @jax.custom_jvp
@@ -75,33 +79,34 @@ class Kernel:
         del compute.__wrapped__
         self._compiled = jax.jit(compute, static_argnums=2)
 
-    def value_shape(self, data: list[Data]) -> tuple[int, ...]:
+    def value_shape(self, data: list[Numeric]) -> tuple[int, ...]:
         """The shape of the result. Raises if the data do not belong together."""
         raise NotImplementedError
 
-    def prepare(self, data: list[Data], dtype: Any) -> tuple[list[Array], Array]:
+    def prepare(self, data: list[Numeric], dtype: Any) -> tuple[list[Array], Array]:
         """The data as the formula takes them, and which results are valid."""
         raise NotImplementedError
 
-    def __call__(self, *data: Data, **options: Data) -> Array:
+    def __call__(self, *data: ArrayLike, **options: ArrayLike) -> Array:
+        require_same_order(*data, *options.values(), columns=True)
         arrays = [as_array(name, x) for name, x in zip(self.names, data, strict=True)]
         shape = self.value_shape(arrays)
         for name, x in zip(self.names, arrays, strict=True):
             if name in self.domains:
                 self.domains[name].require(name, x, nan_passes=True, advice=PADDING_ADVICE)
-        options = {name: as_array(name, x) for name, x in options.items()}
-        for name, x in options.items():
+        given = {name: as_array(name, x) for name, x in options.items()}
+        for name, x in given.items():
             self.domains[name].require(name, x)
             _require_fit(name, getattr(x, "shape", ()), shape)
         # Small whole numbers are compiled in, so that a formula can skip a term of weight 0 or unroll a power.
-        fixed = {name: float(x) for name, x in options.items() if type(x) in (int, float) and x in range(5)}
-        varying = {name: x for name, x in options.items() if name not in fixed}
+        fixed = {name: float(x) for name, x in given.items() if type(x) in (int, float) and x in range(5)}
+        varying = {name: x for name, x in given.items() if name not in fixed}
         return self._compiled(arrays, varying, tuple(fixed.items()))
 
-    def _compute(self, data: list[Data], options: dict[str, Data], fixed: tuple) -> Array:
-        dtype = working_dtype(*data)
-        data, valid = self.prepare(data, dtype)
-        options = {name: jnp.array(x, dtype, ndmin=valid.ndim) for name, x in options.items()}
+    def _compute(self, arrays: list[Numeric], varying: dict[str, Numeric], fixed: tuple) -> Array:
+        dtype = working_dtype(*arrays)
+        data, valid = self.prepare(arrays, dtype)
+        options = {name: jnp.array(x, dtype, ndmin=valid.ndim) for name, x in varying.items()}
         for name, x in (*zip(self.names, data, strict=True), *options.items()):
             if name in self.domains:
                 valid &= self.domains[name].contains(x)
@@ -122,7 +127,7 @@ def _require_fit(name: str, shape: tuple[int, ...], value_shape: tuple[int, ...]
         )
 
 
-def common_shape(names: list[str], data: list[Data]) -> tuple[int, ...]:
+def common_shape(names: list[str], data: list[Numeric]) -> tuple[int, ...]:
     """The one shape that all the data have, scalars aside."""
     shapes = {name: np.shape(x) for name, x in zip(names, data, strict=True) if np.ndim(x)}
     if len(set(shapes.values())) > 1:
@@ -135,10 +140,10 @@ def common_shape(names: list[str], data: list[Data]) -> tuple[int, ...]:
 
 
 class _Elementwise(Kernel):
-    def value_shape(self, data: list[Data]) -> tuple[int, ...]:
+    def value_shape(self, data: list[Numeric]) -> tuple[int, ...]:
         return common_shape(self.names, data)
 
-    def prepare(self, data: list[Data], dtype: Any) -> tuple[list[Array], Array]:
+    def prepare(self, data: list[Numeric], dtype: Any) -> tuple[list[Array], Array]:
         arrays = broadcast_together(*(jnp.asarray(x, dtype) for x in data))
         return arrays, jnp.ones_like(arrays[0], bool)
 
@@ -148,7 +153,7 @@ def elementwise(**domains: Domain) -> Callable[[Formula], Kernel]:
     return lambda formula: _Elementwise(formula, domains)
 
 
-def parts(prediction: Any, *names: str) -> tuple[Data, ...]:
+def parts(prediction: object, *names: str) -> tuple[ArrayLike, ...]:
     """The parts of a prediction that must be a tuple. An array is never unpacked along its rows."""
     if not isinstance(prediction, tuple) or len(prediction) != len(names):
         size = f" of {len(prediction)}" if isinstance(prediction, tuple) else ""

@@ -11,11 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxobj.inputs.arrays import Data, broadcast_together
+from jaxobj.inputs.arrays import broadcast_together
 from jaxobj.inputs.domains import Domain
+from jaxobj.inputs.types import ArrayLike, Numeric
 from jaxobj.losses.kernel import Kernel, common_shape, elementwise, parts
+from jaxobj.numerics.cpu import log1p_unit, reciprocal
 from jaxobj.numerics.softmax import softmax
-from jaxobj.numerics.special import HALF_LOG_2PI, fenced, log1p_unit, reciprocal, stirling_error, times
+from jaxobj.numerics.special import HALF_LOG_2PI, fenced, stirling_error, times
 
 
 def _inverse_root(log_scale: Array) -> Array:
@@ -28,7 +30,7 @@ def _scaled(x: Array, root: Array) -> Array:
     return fenced(fenced(x * root) * root)
 
 
-def gaussian_nll(prediction: tuple[Data, Data], target: Data) -> Array:
+def gaussian_nll(prediction: tuple[ArrayLike, ArrayLike], target: ArrayLike) -> Array:
     """u²/2 + log σ + ½ log 2π, for a prediction `(mean, log_scale)`. With σ fixed it is least squares.
 
     >>> round(float(gaussian_nll((1.0, 0.0), 0.0)), 4)
@@ -47,7 +49,7 @@ def _gaussian(mean: Array, log_scale: Array, target: Array) -> tuple[Array, ...]
 _gaussian_nll = elementwise()(_gaussian)
 
 
-def laplace_nll(prediction: tuple[Data, Data], target: Data) -> Array:
+def laplace_nll(prediction: tuple[ArrayLike, ArrayLike], target: ArrayLike) -> Array:
     """|u| + log σ + log 2, for a prediction `(location, log_scale)`. With σ fixed it is absolute error.
 
     >>> round(float(laplace_nll((1.0, 0.0), 0.0)), 4)
@@ -63,7 +65,7 @@ def _laplace_nll(location: Array, log_scale: Array, target: Array) -> tuple[Arra
     return distance + log_scale + math.log(2), pull, 1 - distance, -pull
 
 
-def student_t_nll(prediction: tuple[Data, Data], target: Data, *, df: Data) -> Array:
+def student_t_nll(prediction: tuple[ArrayLike, ArrayLike], target: ArrayLike, *, df: ArrayLike) -> Array:
     """(ν + 1)/2 · log(1 + u²/ν) + log σ + log(√ν B(ν/2, ½)), for a prediction `(location, log_scale)`.
 
     ν = `df` is above 0. It may be learned, and inf gives the Gaussian.
@@ -93,7 +95,7 @@ def _student_t_nll(location: Array, log_scale: Array, target: Array, *, df: Arra
     return fenced(spread + log_scale + constant), pull, 1 - tail, -pull
 
 
-def gaussian_crps(prediction: tuple[Data, Data], target: Data) -> Array:
+def gaussian_crps(prediction: tuple[ArrayLike, ArrayLike], target: ArrayLike) -> Array:
     """σ(u(2Φ(u) − 1) + 2φ(u) − 1/√π), for a prediction `(mean, log_scale)`.
 
     The continuous ranked probability score is proper, in the target's units, and linear in outliers.
@@ -113,7 +115,7 @@ def _gaussian_crps(mean: Array, log_scale: Array, target: Array) -> tuple[Array,
     return r * pull + width, pull, width, -pull
 
 
-def gaussian_mixture_nll(prediction: tuple[Data, Data, Data], target: Data) -> Array:
+def gaussian_mixture_nll(prediction: tuple[ArrayLike, ArrayLike, ArrayLike], target: ArrayLike) -> Array:
     """−log Σ softmax(logits)_k N(target; mean_k, σ_k), for a prediction `(logits, means, log_scales)`.
 
     Components are on the last axis, and the target has one axis fewer. A logit of −inf removes its component.
@@ -125,7 +127,7 @@ def gaussian_mixture_nll(prediction: tuple[Data, Data, Data], target: Data) -> A
 
 
 class _Mixture(Kernel):
-    def value_shape(self, data: list[Data]) -> tuple[int, ...]:
+    def value_shape(self, data: list[Numeric]) -> tuple[int, ...]:
         shape = common_shape(self.names[:-1], data[:-1])
         if not shape or np.shape(data[-1]) not in (shape[:-1], ()):
             raise ValueError(
@@ -134,7 +136,7 @@ class _Mixture(Kernel):
             )
         return shape[:-1]
 
-    def prepare(self, data: list[Data], dtype: Any) -> tuple[list[Array], Array]:
+    def prepare(self, data: list[Numeric], dtype: Any) -> tuple[list[Array], Array]:
         components = broadcast_together(*(jnp.asarray(x, dtype) for x in data[:-1]))
         rows = components[0].shape[:-1]
         return [*components, jnp.broadcast_to(jnp.asarray(data[-1], dtype), rows)], jnp.ones(rows, bool)

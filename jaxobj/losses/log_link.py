@@ -5,39 +5,43 @@ textbook forms subtract terms of size y log y, which at a count of a million lea
 """
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxobj.inputs.arrays import Data, as_array, is_concrete
+from jaxobj.inputs.arrays import is_concrete
+from jaxobj.inputs.conversion import as_array
 from jaxobj.inputs.domains import NON_NEGATIVE, PADDING_ADVICE, POSITIVE, Domain, nan_unless
+from jaxobj.inputs.types import ArrayLike
 from jaxobj.losses.kernel import elementwise, parts
+from jaxobj.numerics.cpu import log1p_unit, reciprocal
 from jaxobj.numerics.special import (
     HALF_LOG_2PI,
     exp_gap,
     exp_in_parts,
     exp_remainder,
-    log1p_unit,
     log_gap,
     log_ratio,
     logistic,
-    reciprocal,
     stirling_error,
     stirling_error_and_slope,
     times,
+    vanishing,
 )
 
 
 def _against_count(log_mean: Array, y: Array) -> tuple[Array, Array, Array]:
-    """log(μ/y), log y, and log y! − y log y + y. At y = 0 the last is 0, and the others mean nothing."""
-    safe = jnp.where(y == 0, 1, y)
+    """log(μ/y), log y, and log y! − y log y + y. At y = 0, where y log y cancels, log y is taken as 0."""
+    safe, zero = jnp.where(y == 0, 1, y), jnp.where(y == 0, y, 0)
     d, log_y = log_ratio(log_mean, safe)
-    return d, log_y, jnp.where(y == 0, 0, stirling_error(safe, log_y) + log_y / 2 + HALF_LOG_2PI)
+    series = zero * (1 - np.euler_gamma + zero * (math.pi**2 / 12))  # 0, with the derivatives of log y! + y
+    return d, log_y, jnp.where(y == 0, series, stirling_error(safe, log_y) + log_y / 2 + HALF_LOG_2PI)
 
 
-def poisson_nll(log_rate: Data, counts: Data) -> Array:
+def poisson_nll(log_rate: ArrayLike, counts: ArrayLike) -> Array:
     """μ − y log μ + log y!, where μ = exp(log_rate).
 
     Counts are at least 0, and need not be whole. For an exposure t, pass `log_rate + log(t)`.
@@ -55,7 +59,7 @@ def _poisson_nll(log_rate: Array, counts: Array) -> tuple[Array, ...]:
     return deviance + constant, excess, jax.lax.digamma(counts + 1) - log_rate
 
 
-def gamma_nll(prediction: tuple[Data, Data], target: Data) -> Array:
+def gamma_nll(prediction: tuple[ArrayLike, ArrayLike], target: ArrayLike) -> Array:
     """c·y/μ − c log(c·y/μ) + log y + log Γ(c), for a prediction `(log_mean, log_concentration)`.
 
     The variance is μ²/c. Targets are above 0.
@@ -80,7 +84,7 @@ def _gamma_nll(log_mean: Array, log_concentration: Array, target: Array) -> tupl
     return value, -excess, deviance + error_slope - 0.5, (excess + 1) / target
 
 
-def negative_binomial_nll(prediction: tuple[Data, Data], counts: Data) -> Array:
+def negative_binomial_nll(prediction: tuple[ArrayLike, ArrayLike], counts: ArrayLike) -> Array:
     """−log[Γ(y + c)/(Γ(c) y!) · c^c μ^y/(c + μ)^(c + y)], for a prediction `(log_mean, log_concentration)`.
 
     The variance is μ + μ²/c, so c = inf gives the Poisson. Counts are at least 0.
@@ -112,19 +116,19 @@ def _negative_binomial_nll(log_mean: Array, log_concentration: Array, counts: Ar
     error_c, slope_c = stirling_error_and_slope(c, log_c)
     error_n, slope_n = stirling_error_and_slope(y + c, log_c + log_n_over_c)
     n = jnp.maximum(y + c, info.tiny)
-    value = of_counts + of_c + jnp.where(y == 0, 0, error_c - error_n + log_n_over_c / 2 + constant)
-    per_log_c = of_c + jnp.where(y == 0, 0, slope_c - slope_n * (c / n) - y / n / 2)
+    value = of_counts + of_c + vanishing(y == 0, error_c - error_n + log_n_over_c / 2 + constant)
+    per_log_c = of_c + vanishing(y == 0, slope_c - slope_n * (c / n) - y / n / 2)
     return value, excess, per_log_c, jax.lax.digamma(y + 1) - jax.lax.digamma(n) - log_share
 
 
 _TWEEDIE_TARGETS = "finite, at least 0 for a power of 1 or more, and above 0 for a power of 2 or more"
 
 
-def _tweedie_support(target: Data, power: Data) -> Data:
+def _tweedie_support(target: Any, power: Any) -> Any:
     return (abs(target) < np.inf) & ((target > 0) | (power <= 0) | ((target == 0) & (power < 2)))
 
 
-def tweedie_deviance(log_mean: Data, target: Data, *, power: Data) -> Array:
+def tweedie_deviance(log_mean: ArrayLike, target: ArrayLike, *, power: ArrayLike) -> Array:
     """2[y^(2−p)/((1 − p)(2 − p)) − y·μ^(1−p)/(1 − p) + μ^(2−p)/(2 − p)], and its limits at p = 1 and 2.
 
     This is the unit deviance for variance ∝ μ^p. The power p is at most 0 (any target), in [1, 2) (targets
@@ -136,11 +140,11 @@ def tweedie_deviance(log_mean: Data, target: Data, *, power: Data) -> Array:
     if isinstance(power, float) and power == 1.5:
         return _usual_tweedie_deviance(log_mean, target)
     value = _tweedie_deviance(log_mean, target, power=power)
-    target, power = as_array("target", target), as_array("power", power)
-    if is_concrete((target, power)):
-        target, power = np.broadcast_arrays(target, power)
-        support = Domain(lambda y: _tweedie_support(y, power), _TWEEDIE_TARGETS)
-        support.require("target", target, nan_passes=True, advice=PADDING_ADVICE)
+    given = as_array("target", target), as_array("power", power)
+    if is_concrete(given):
+        targets, powers = np.broadcast_arrays(*given)
+        support = Domain(lambda y: _tweedie_support(y, powers), _TWEEDIE_TARGETS)
+        support.require("target", targets, nan_passes=True, advice=PADDING_ADVICE)
     return value
 
 

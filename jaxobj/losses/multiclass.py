@@ -8,11 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxobj.inputs.arrays import Data, as_array, promoted
+from jaxobj.inputs.arrays import promoted
+from jaxobj.inputs.conversion import as_array
 from jaxobj.inputs.domains import FRACTION, NON_NEGATIVE
+from jaxobj.inputs.types import ArrayLike
+from jaxobj.losses.classes import as_distribution, at_label, is_label, labelled, rowwise, with_label
 from jaxobj.losses.focus import focused
-from jaxobj.losses.kernel import Over
-from jaxobj.losses.rows import as_distribution, at_label, is_label, labelled, rowwise, with_label
+from jaxobj.losses.kernel import Quotient
 from jaxobj.numerics.softmax import Softmax, peak_of, shift, softmax, softmax_around
 from jaxobj.numerics.special import exp_gap, times
 from jaxobj.numerics.sums import row_sum, row_sum_and_count
@@ -40,7 +42,9 @@ def _is_off(option: Array | float) -> bool:
     return isinstance(option, float) and option == 0
 
 
-def cross_entropy(logits: Data, labels: Data, *, label_smoothing: Data = 0.0, z_loss: Data = 0.0) -> Array:
+def cross_entropy(
+    logits: ArrayLike, labels: ArrayLike, *, label_smoothing: ArrayLike = 0.0, z_loss: ArrayLike = 0.0
+) -> Array:
     """−Σ y_k log p_k, the categorical negative log-likelihood.
 
     Smoothing moves a share ε of the label evenly onto the classes whose logit is above −inf. `z_loss` adds
@@ -58,7 +62,7 @@ def _cross_entropy(logits: Array, labels: Array, *, label_smoothing: Array, z_lo
     p = _softmax_for(logits, labels) if is_plain else softmax(logits)
     value, slope = _log_loss(logits, labels, p)
     if is_plain:
-        return value[..., 0], Over(slope, p.total)
+        return value[..., 0], Quotient(slope, p.total)
     # Each option adds a multiple of p to the slope, and smoothing takes a constant off it.
     share = per_probability = _per_row(label_smoothing)
     uniform: Array | float = 0.0
@@ -73,10 +77,10 @@ def _cross_entropy(logits: Array, labels: Array, *, label_smoothing: Array, z_lo
         value, per_probability = value + times(pull, log_partition), per_probability + 2 * pull
     if labels.ndim < logits.ndim:  # Writing into p.exp would copy it, now that it is read again.
         slope = jnp.where(is_label(logits, labels), -p.others(p.exp), p.exp)
-    return value[..., 0], Over((1 - share) * slope + per_probability * p.exp - uniform, p.total)
+    return value[..., 0], Quotient((1 - share) * slope + per_probability * p.exp - uniform, p.total)
 
 
-def focal(logits: Data, labels: Data, *, gamma: Data = 2.0) -> Array:
+def focal(logits: ArrayLike, labels: ArrayLike, *, gamma: ArrayLike = 2.0) -> Array:
     """Cross-entropy × (1 − p_true)^γ, which turns down easy examples. p_true = Σ y_k p_k.
 
     >>> round(float(focal([0.0, 0.0], 1)), 4)
@@ -96,10 +100,10 @@ def _focal(logits: Array, labels: Array, *, gamma: Array) -> tuple:
         return value[..., 0], slope * ((per_log_loss + times(own / p.total, per_miss)) / p.total)
     miss = row_sum((1 - labels) * p.exp) / p.total
     value, per_log_loss, per_miss = focused(log_loss, miss, _per_row(gamma))
-    return value[..., 0], Over(per_log_loss * slope + times(p.exp * (1 - labels - miss), per_miss), p.total)
+    return value[..., 0], Quotient(per_log_loss * slope + times(p.exp * (1 - labels - miss), per_miss), p.total)
 
 
-def brier(logits: Data, labels: Data) -> Array:
+def brier(logits: ArrayLike, labels: ArrayLike) -> Array:
     """Σ (p_k − y_k)², a proper score between 0 and 2.
 
     >>> float(brier([0.0, 0.0], 1))
@@ -117,10 +121,10 @@ def _brier(logits: Array, labels: Array) -> tuple:
     rest = row_sum(jnp.where(at_peak, 0, p.exp * error))
     own = row_sum(jnp.where(at_peak, p.exp * error, 0))
     centred = error * jnp.where(at_peak, p.others(p.exp), p.total) - jnp.where(at_peak, rest, rest + own)
-    return (row_sum(error * error) / p.total**2)[..., 0], Over(p.exp * centred, p.total**3 / 2)
+    return (row_sum(error * error) / p.total**2)[..., 0], Quotient(p.exp * centred, p.total**3 / 2)
 
 
-def multiclass_hinge(scores: Data, labels: Data, *, margin: Data = 1.0) -> Array:
+def multiclass_hinge(scores: ArrayLike, labels: ArrayLike, *, margin: ArrayLike = 1.0) -> Array:
     """Σ over k ≠ y of max(0, s_k − s_y + margin), the Weston-Watkins loss.
 
     For a distribution of labels, s_y is Σ y_k s_k, and each class's term counts 1 − y_k.
@@ -144,7 +148,7 @@ def _multiclass_hinge(scores: Array, labels: Array, *, margin: Array) -> tuple:
     return row_sum(times(1 - labels, shortfall))[..., 0], rival - labels * row_sum(rival)
 
 
-def kl_divergence_from_logits(logits: Data, target_logits: Data) -> Array:
+def kl_divergence_from_logits(logits: ArrayLike, target_logits: ArrayLike) -> Array:
     """KL(q ‖ p) = Σ q_k log(q_k / p_k), where q = softmax(target_logits). Never negative.
 
     >>> round(float(kl_divergence_from_logits([0.0, 0.0], [0.0, -120.0])), 4)
@@ -165,7 +169,7 @@ def _kl_divergence(logits: Array, target_logits: Array) -> tuple:
     return value[..., 0], slope, -times(q.probabilities, d + value)
 
 
-def joint_nll(log_joint: Data, labels: Data) -> Array:
+def joint_nll(log_joint: ArrayLike, labels: ArrayLike) -> Array:
     """−log p(x, y), the generative criterion, from log p(x, k) for each class k.
 
     `cross_entropy(log_joint, labels)` is the discriminative criterion, −log p(y | x).
@@ -183,7 +187,7 @@ def _joint_nll(log_joint: Array, labels: Array) -> tuple:
     return -row_sum(times(labels, log_joint))[..., 0], -labels
 
 
-def log_posterior(log_likelihood: Data, log_prior: Data) -> Array:
+def log_posterior(log_likelihood: ArrayLike, log_prior: ArrayLike) -> Array:
     """Bayes' rule: log p(k | x) from log p(x | k) and log p(k), with classes on the last axis.
 
     The prior has one entry per class, or the likelihood's shape. It need not be normalised.

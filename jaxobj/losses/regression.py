@@ -3,13 +3,14 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxobj.inputs.arrays import Data
 from jaxobj.inputs.domains import FRACTION, Domain
+from jaxobj.inputs.types import ArrayLike
 from jaxobj.losses.kernel import elementwise
-from jaxobj.numerics.special import log1p_near, times
+from jaxobj.numerics.cpu import log1p_near
+from jaxobj.numerics.special import times
 
 
-def squared_error(prediction: Data, target: Data) -> Array:
+def squared_error(prediction: ArrayLike, target: ArrayLike) -> Array:
     """r², whose minimiser is the mean.
 
     Prediction and target have one shape, or one is a scalar.
@@ -26,7 +27,7 @@ def _squared_error(prediction: Array, target: Array) -> tuple[Array, ...]:
     return r * r, 2 * r, -2 * r
 
 
-def absolute_error(prediction: Data, target: Data) -> Array:
+def absolute_error(prediction: ArrayLike, target: ArrayLike) -> Array:
     """|r|, whose minimiser is the median. Its gradient at r = 0 is 0.
 
     >>> float(absolute_error(jnp.uint8(10), jnp.uint8(200)))
@@ -38,10 +39,10 @@ def absolute_error(prediction: Data, target: Data) -> Array:
 @elementwise()
 def _absolute_error(prediction: Array, target: Array) -> tuple[Array, ...]:
     r = prediction - target
-    return jnp.abs(r), jnp.sign(r), -jnp.sign(r)
+    return r * jnp.sign(r), jnp.sign(r), -jnp.sign(r)
 
 
-def huber(prediction: Data, target: Data, *, delta: Data = 1.0) -> Array:
+def huber(prediction: ArrayLike, target: ArrayLike, *, delta: ArrayLike = 1.0) -> Array:
     """r²/2 where |r| ≤ δ, and δ(|r| − δ/2) beyond: least squares with a bounded pull from outliers.
 
     δ is at least 0, and may be inf.
@@ -55,11 +56,11 @@ def huber(prediction: Data, target: Data, *, delta: Data = 1.0) -> Array:
 @elementwise(delta=Domain(lambda x: x >= 0, "at least 0"))
 def _huber(prediction: Array, target: Array, *, delta: Array) -> tuple[Array, ...]:
     r = prediction - target
-    slope = jnp.where(r > delta, delta, jnp.where(r < -delta, -delta, r))
-    return jnp.where(jnp.abs(r) > delta, times(delta, jnp.abs(r) - delta / 2), r * r / 2), slope, -slope
+    slope, far = jnp.where(r > delta, delta, jnp.where(r < -delta, -delta, r)), jnp.abs(r) > delta
+    return times(slope, jnp.where(far, r - slope / 2, r / 2)), slope, -slope
 
 
-def log_cosh(prediction: Data, target: Data) -> Array:
+def log_cosh(prediction: ArrayLike, target: ArrayLike) -> Array:
     """log cosh r: r²/2 near 0 and |r| − log 2 far from it, smooth throughout.
 
     >>> f"{log_cosh(1e-4, 0.0):.2e}"
@@ -77,7 +78,7 @@ def _log_cosh(prediction: Array, target: Array) -> tuple[Array, ...]:
     return jnp.where(near, -log / 2, jnp.abs(r) - log), jnp.tanh(r), -jnp.tanh(r)
 
 
-def pinball(prediction: Data, target: Data, *, quantile: Data = 0.5) -> Array:
+def pinball(prediction: ArrayLike, target: ArrayLike, *, quantile: ArrayLike = 0.5) -> Array:
     """max(−q·r, (1 − q)·r), whose minimiser is the q-th quantile. Its gradient at r = 0 is 0.
 
     q is in [0, 1]. An array of quantiles applies along the last axis.
@@ -92,4 +93,4 @@ def pinball(prediction: Data, target: Data, *, quantile: Data = 0.5) -> Array:
 def _pinball(prediction: Array, target: Array, *, quantile: Array) -> tuple[Array, ...]:
     r = prediction - target
     slope = jnp.sign(r) * jnp.where(r > 0, 1 - quantile, quantile)
-    return jnp.where(r < 0, times(quantile, -r), times(1 - quantile, r)), slope, -slope
+    return times(slope, r), slope, -slope

@@ -6,13 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxobj.numerics.special import fenced
+from jaxobj.numerics.cpu import unfused
 from jaxobj.numerics.sums import row_sum_and_count
 
 
 def peak_of(logits: Array) -> Array:
-    # Unfenced, XLA's CPU backend would store logits − peak in the pass that finds the peak.
-    return fenced(jax.lax.stop_gradient(logits).max(-1, keepdims=True))
+    return unfused(jax.lax.stop_gradient(logits).max(-1, keepdims=True))
 
 
 def shift(logits: Array, peak: Array) -> Array:
@@ -46,7 +45,7 @@ class Softmax(NamedTuple):
 @jax.custom_jvp
 def _sum_less_one(exp: Array) -> Array:
     """Σ exp − 1, where the largest is 1. The ones are counted apart, so nothing small is lost."""
-    below, ones = row_sum_and_count(jnp.where(exp == 1, 0, exp), exp == 1)
+    below, ones = row_sum_and_count(jnp.where(exp == 1, exp - 1, exp), exp == 1)
     return below + (ones - 1)
 
 
@@ -54,7 +53,10 @@ _sum_less_one.defjvps(lambda tangent, *_: tangent.sum(-1, keepdims=True))
 
 
 def softmax(logits: Array) -> Softmax:
-    peak = peak_of(logits)
+    return _softmax(logits, peak_of(logits))
+
+
+def _softmax(logits: Array, peak: Array) -> Softmax:
     shifted = shift(logits, peak)
     exp = jnp.exp(shifted)
     rest = _sum_less_one(exp)
@@ -62,9 +64,7 @@ def softmax(logits: Array) -> Softmax:
 
 
 def softmax_around(logits: Array, own: Array) -> Softmax:
-    """A faster `softmax` for a caller that overwrites the entry whose logit is `own`: at +inf it is left NaN."""
+    """A faster `softmax` for a caller that overwrites the entry whose logit is `own`."""
     # Reading `own` first lets XLA write the exponentials over the logits.
     peak = jnp.maximum(peak_of(logits), jax.lax.stop_gradient(own))
-    exp = jnp.exp(logits - peak)
-    rest = jnp.where(peak == jnp.inf, 0, _sum_less_one(exp))
-    return Softmax(peak, logits - peak, exp, rest, 1 + rest, jnp.log1p(rest))
+    return _softmax(logits, peak)

@@ -1,11 +1,7 @@
-"""Elementary functions in the forms that losses need to avoid cancellation, overflow and 0 × inf.
-
-In float32 some are polynomials, which vectorise where `log1p` and `lgamma` do not.
-"""
+"""Elementary functions in the forms that losses need to avoid cancellation, overflow and 0 × inf."""
 
 import functools
 import math
-from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -13,13 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxobj.inputs.types import Numeric
+from jaxobj.numerics.cpu import log1p_unit, reciprocal
+from jaxobj.numerics.polynomials import horner
+
 HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 _LOG_2_HEAD, _LOG_2_TAIL = 355 / 512, -2.1219444005469058e-4  # An exponent times the head is exact.
 
 
-def times(weight: Array | float, x: Array) -> Array:
+def times(weight: Numeric, x: Array) -> Array:
     """weight · x, with 0 · ±inf = 0."""
-    return weight * jnp.where((weight == 0) & jnp.isinf(x), 0, x)
+    return jnp.where((weight == 0) & jnp.isinf(x), 0, x) * weight
 
 
 def fenced(x: Array) -> Array:
@@ -27,52 +27,9 @@ def fenced(x: Array) -> Array:
     return jnp.where(jnp.isnan(x), jnp.nan, x)
 
 
-def _horner(coefficients: Sequence[float], x: Array) -> Array:
-    result = coefficients[-1] * x
-    for c in coefficients[-2:0:-1]:
-        result = (result + c) * x
-    return result + coefficients[0]
-
-
-@functools.cache
-def _interpolant(f: Callable[[float], float], degree: int, low: float = 0) -> list[float]:
-    """Coefficients of the Chebyshev interpolant of f(x)/x on [low, 1], lowest power first."""
-    series = np.polynomial.Chebyshev.interpolate(np.vectorize(lambda x: f(x) / x), degree, domain=[low, 1])
-    return series.convert(kind=np.polynomial.Polynomial).coef.astype(float).tolist()
-
-
-@jax.custom_jvp
-def log1p_unit(x: Array) -> Array:
-    """log(1 + x) for x in [0, 1]."""
-    return x * _horner(_interpolant(math.log1p, 8), x) if x.dtype == jnp.float32 else jnp.log1p(x)
-
-
-log1p_unit.defjvps(lambda tangent, _, x: tangent / (1 + x))
-
-
-@jax.custom_jvp
-def log1p_near(x: Array) -> Array:
-    """log(1 + x) for x in [−½, 1]."""
-    return x * _horner(_interpolant(math.log1p, 13, -0.5), x) if x.dtype == jnp.float32 else jnp.log1p(x)
-
-
-log1p_near.defjvps(lambda tangent, _, x: tangent / (1 + x))
-
-
-@jax.custom_jvp
-def reciprocal(x: Array) -> Array:
-    """1/x for finite, normal x > 0. XLA would store a quotient with several readers, but not Newton's steps."""
-    if x.dtype != jnp.float32:
-        return 1 / x
-    bits = jnp.maximum(0x7EF311C7 - jax.lax.bitcast_convert_type(x, jnp.int32), 0)
-    guess = jax.lax.bitcast_convert_type(bits, x.dtype)
-    for _ in range(2):  # The first guess is within 5%, and each step cubes the error.
-        error = 1 - x * guess
-        guess += guess * (error + error * error)
-    return guess
-
-
-reciprocal.defjvps(lambda tangent, result, _: -tangent * result * result)
+def vanishing(where: Array, x: Array) -> Array:
+    """`x`, which is 0 but for rounding `where` that is set, as exactly 0 there and with its derivatives kept."""
+    return x - jnp.where(where, jax.lax.stop_gradient(x), 0)
 
 
 class Logistic(NamedTuple):
@@ -105,7 +62,7 @@ def logistic(z: Array) -> Logistic:
 def exp_remainder(d: Array, small: bool = False) -> Array:
     """(e^d − 1 − d)/d² for |d| ≤ 1 or, if `small`, ½ log 2."""
     terms = (9 if d.dtype == jnp.float32 else 17) - 3 * small
-    return _horner([1 / math.factorial(k + 2) for k in range(terms)], d)
+    return horner([1 / math.factorial(k + 2) for k in range(terms)], d)
 
 
 def log_gap(x: Array, excess: Array, log_ratio: Array) -> Array:
@@ -113,21 +70,21 @@ def log_gap(x: Array, excess: Array, log_ratio: Array) -> Array:
     near = jnp.abs(excess) < x / 2
     small = jnp.where(near, excess, 0)
     v = small * reciprocal(jnp.where(near, x + small / 2, 1)) / 2  # The logarithm is 2 artanh v.
-    series = _horner([2 / (2 * k + 3) for k in range(6 if x.dtype == jnp.float32 else 16)], v * v)
+    series = horner([2 / (2 * k + 3) for k in range(6 if x.dtype == jnp.float32 else 16)], v * v)
     return jnp.where(near, v * (small - x * v * v * series), excess - times(x, jnp.minimum(log_ratio, 1e4)))
 
 
 def exp_gap(base: Array, grown: Array, d: Array) -> tuple[Array, Array]:
-    """base · (e^d − 1 − d) and base · (e^d − 1), given grown = base · e^d. d is ignored where base is 0.
+    """base · (e^d − 1 − d) and base · (e^d − 1), given grown = base · e^d.
 
     The first is the deviance in KL and in the count and gamma likelihoods.
     """
-    d = jnp.where(base == 0, 2, jnp.minimum(d, 1e4))  # Beyond 1e4, grown is inf: avoid inf − inf.
-    near = jnp.abs(d) < 1
+    d = jnp.minimum(d, 1e4)  # Beyond 1e4, grown is inf: avoid inf − inf.
+    near = (jnp.abs(d) < 1) & (base != 0)
     small = jnp.where(near, d, 0)
     curve = small * small * exp_remainder(small)
     rise = jnp.where(near, base * (small + curve), grown - base)
-    return jnp.where(near, base * curve, rise - base * d), rise
+    return jnp.where(near, base * curve, rise - times(base, d)), rise
 
 
 def exp_in_parts(x: Array) -> tuple[Array, Array]:
@@ -153,8 +110,12 @@ def log_ratio(log_x: Array, y: Array) -> tuple[Array, Array]:
     return fenced(log_x - k * _LOG_2_HEAD) - (log_rest + k * _LOG_2_TAIL), log_rest + k * math.log(2)
 
 
-def _stirling_at_reciprocal(t: float) -> float:
-    return math.lgamma(1 / t) + (1 / t - 0.5) * math.log(t) + 1 / t - HALF_LOG_2PI
+@functools.cache
+def _stirling_polynomial() -> list[float]:
+    """The Chebyshev interpolant of x times `stirling_error`, in 1/x on [0, 1]. `lgamma` has too few digits for it."""
+    scaled = np.vectorize(lambda t: (math.lgamma(1 / t) + (1 / t - 0.5) * math.log(t) + 1 / t - HALF_LOG_2PI) / t)
+    series = np.polynomial.Chebyshev.interpolate(scaled, 8, domain=[0, 1])
+    return series.convert(kind=np.polynomial.Polynomial).coef.astype(float).tolist()
 
 
 def stirling_error(x: Array, log_x: Array) -> Array:
@@ -163,9 +124,9 @@ def stirling_error(x: Array, log_x: Array) -> Array:
         below = jnp.where(x < 1, x, 0)
         t = reciprocal(jnp.where(x < 1, x + 1, x))
         step_down = jnp.where(x < 1, (below + 0.5) * (log1p_unit(below) - log_x) - 1, 0)
-        return t * _horner(_interpolant(_stirling_at_reciprocal, 8), t) + step_down
+        return t * horner(_stirling_polynomial(), t) + step_down
     below, t = jnp.where(x < 15, x, 1), 1 / jnp.where(x < 15, 15, x)
-    series = t * _horner([1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360], t * t)
+    series = t * horner([1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360], t * t)
     return jnp.where(x < 15, jax.lax.lgamma(below + 1) - (below + 0.5) * log_x + below - HALF_LOG_2PI, series)
 
 

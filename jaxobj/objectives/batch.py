@@ -1,42 +1,95 @@
-"""A batch, and the ways to convert, cut and pad one."""
+"""A batch: converting one, counting its rows, and taking some of them. Every function that is given one comes here."""
 
+import dataclasses
+from collections.abc import Mapping, Sized
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from jaxobj.inputs.arrays import Data, Tree, as_array, as_arrays, is_array, leading
-from jaxobj.inputs.trees import Rest, split
+from jaxobj.inputs.arrays import is_array, is_concrete, leading
+from jaxobj.inputs.conversion import (
+    any_array,
+    as_array,
+    as_arrays,
+    is_array_like,
+    is_list_of_numbers,
+    is_plain,
+    is_sparse,
+    require_same_order,
+)
+from jaxobj.inputs.resolution import require_resolved
+from jaxobj.inputs.sparse import SparseRows, as_bcoo
+from jaxobj.inputs.trees import Others, partition
+from jaxobj.inputs.types import ArrayLike, PyTree
+from jaxobj.sharding import take_rows
+from jaxobj.tracing.compiling import on_device
 
 
 class Batch(NamedTuple):
     """Inputs (any pytree) and targets, with a mask and weights that line up with the loss's leading axes."""
 
-    inputs: Tree
-    targets: Tree
-    mask: Data | None = None
-    weight: Data | None = None
+    inputs: Any
+    targets: Any
+    mask: ArrayLike | None = None
+    weight: ArrayLike | None = None
 
 
-def as_batch(batch: Any) -> Batch:
+def as_batch(given: object, keywords: PyTree = None, *, is_sample: bool = True) -> Batch:
+    """A pair or a `Batch`, as a `Batch` of arrays.
+
+    `keywords` are the model's, whose rows must be in the batch's order. A stream's later batches are not taken as
+    a sample of how its columns vary.
+    """
+    batch = _named(given)
+    if all(x is None or is_plain(x) for x in batch) and (not is_sample or np.ndarray not in map(type, batch)):
+        return batch
+    require_same_order(batch, keywords)
+    mask, weight = (
+        x if x is None else as_array(name, x) for name, x in (("mask", batch.mask), ("weight", batch.weight))
+    )
+    batch = Batch(with_arrays("inputs", batch.inputs), as_arrays("targets", batch.targets), mask, weight)
+    if is_sample:
+        live = [np.asarray(x) != 0 for x in (mask, weight) if x is not None and is_concrete(x)]
+        for name, tree in ("inputs", batch.inputs), ("targets", batch.targets):
+            for path, x in jax.tree.leaves_with_path(tree):
+                require_resolved(name + jax.tree_util.keystr(path), x, [leading(flags, 1) for flags in live])
+    return batch
+
+
+def _named(batch: object) -> Batch:
     if isinstance(batch, Batch):
         return batch
-    if isinstance(batch, tuple | list) and any(isinstance(item, Batch) for item in batch):
+    if not isinstance(batch, tuple | list):
+        raise TypeError(f"A batch is a pair (inputs, targets) or a jo.Batch, but got a {type(batch).__name__}.")
+    if any(isinstance(item, Batch) for item in batch):
         raise TypeError("This takes one batch, but got several. Concatenate them, or use jo.fit or jo.evaluate.")
-    if isinstance(batch, tuple | list) and len(batch) == 2:
-        return Batch(*batch)
-    if isinstance(batch, tuple | list):
+    if len(batch) != 2:
         raise ValueError(
             f"A batch is a pair (inputs, targets), but this has {len(batch)} items. A third could be a mask or "
             "weights, so name it: jo.Batch(inputs, targets, mask=..., weight=...)."
         )
-    raise TypeError(f"A batch is a pair (inputs, targets) or a jo.Batch, but got a {type(batch).__name__}.")
+    return Batch(*batch)
 
 
-def is_one_batch(data: Any) -> bool:
+def with_arrays(name: str, tree: PyTree, *, lists: bool = True) -> Any:
+    """The tree with its tables, tensors, sparse matrices and `lists` of numbers as arrays, and the rest as it is."""
+
+    def is_whole(node: object) -> bool:
+        return is_sparse(node) or (lists and is_list_of_numbers(node) and node != [])
+
+    def converted(path: tuple, x: object) -> object:
+        if isinstance(x, Array | str | jax.Ref) or not (is_whole(x) or is_array_like(x)):
+            return x
+        return (as_bcoo if is_sparse(x) else any_array)(name + jax.tree_util.keystr(path), x)
+
+    return jax.tree.map_with_path(converted, tree, is_leaf=is_whole)
+
+
+def is_one_batch(data: object) -> bool:
     """Whether `data` is a batch, as against an iterable of batches."""
-    if isinstance(data, Batch | dict) or is_array(data):
+    if isinstance(data, Batch | dict) or is_sparse(data) or hasattr(type(data), "__array__"):
         return True
     if not isinstance(data, tuple | list) or not data:
         return False
@@ -49,52 +102,76 @@ def is_one_batch(data: Any) -> bool:
     return False
 
 
-def _is_pair_of_data(item: Any) -> bool:
+def _is_pair_of_data(item: object) -> bool:
     return isinstance(item, tuple | list) and len(item) == 2 and not any(map(np.isscalar, item))
 
 
-def with_arrays(batch: Batch) -> Batch:
-    """The batch with its lists and tables as arrays that `jit` takes unharmed, and a mask or weight for each row."""
-    if _is_plain(batch):
-        return batch
-
-    def converted(x: Any) -> Any:
-        return as_array("inputs", x) if hasattr(x, "__array__") and not isinstance(x, jax.Array) else x
-
-    def per_row(x: Data) -> Data:
-        x = as_array("mask or weight", x)
-        lengths = [len(y) for y in jax.tree.leaves((targets, inputs)) if np.ndim(y)] if np.shape(x)[:1] == (1,) else []
-        return x.repeat(lengths[0], 0) if lengths else x
-
-    inputs, targets = jax.tree.map(converted, batch.inputs), as_arrays("targets", batch.targets)
-    return Batch(inputs, targets, *(x if x is None else per_row(x) for x in batch[2:]))
+def _has_rows(x: object) -> bool:
+    return x.ndim > 0 if is_array(x) else is_sparse(x)
 
 
-def _is_plain(batch: Batch) -> bool:
-    """A quick test that `with_arrays` has nothing to do, for loops over many small batches."""
-    for x in jax.tree.leaves(batch):
-        if type(x) is np.ndarray:
-            if x.dtype.char not in "f?idBe" and as_array("A batch's array", x) is not x:
-                return False
-        elif not isinstance(x, jax.Array):
+def is_empty(batch: Batch) -> bool:
+    """Whether the targets, or else the inputs, have no rows."""
+    arrays = filter(_has_rows, jax.tree.leaves((batch.targets, batch.inputs), is_sparse))
+    return next((not x.shape[0] for x in arrays), False)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """The arrays of a converted batch, which all have its rows on their first axis, and whatever else it holds."""
+
+    arrays: list[Any]
+    others: Others
+    count: int = jax.tree.static()
+
+    @classmethod
+    def of(cls, batch: PyTree, size: int) -> "Rows":
+        """Raises unless all that has rows would move when `size` of them are taken."""
+        data = batch[:2] if isinstance(batch, Batch) else batch
+        count = next((x.shape[0] for x in jax.tree.leaves(data, is_sparse) if _has_rows(x)), 0)
+        if isinstance(batch, Batch):  # One mask or weight may serve all rows.
+            for_all = {k: x for k, x in batch._asdict().items() if k in ("mask", "weight") and np.shape(x)[:1] == (1,)}
+            batch = batch._replace(**{k: x.repeat(count, 0) for k, x in for_all.items()})
+        arrays, others = partition(batch, _has_rows, is_sparse)
+        if len({x.shape[0] for x in arrays}) != 1:
+            raise ValueError(
+                f"To be cut into rows, a batch's arrays need one length on their first axis, but their shapes are "
+                f"{[x.shape for x in arrays]}. Pass what all rows share as a keyword argument of the model, and "
+                "stack a list of rows with np.stack."
+            )
+        if count > size:
+            _refuse_hidden_rows(data, count)
+        return cls(arrays, others, count)
+
+    def whole(self) -> Any:
+        return self.others.combine(self.arrays)
+
+    def ready_for(self, size: int) -> "Rows":
+        """On the device, in a form from which `take` can draw up to `size` rows."""
+        arrays = [SparseRows.of(x, size) if is_sparse(x) and size < self.count else x for x in self.arrays]
+        return dataclasses.replace(self, arrays=on_device(arrays))
+
+    def take(self, index: Array) -> Any:
+        """The batch of these rows. All of them stay in their order, in step with what the model holds for each."""
+        if len(index) == self.count:
+            return self.whole()
+        taken = [x.take(index) if isinstance(x, SparseRows) else take_rows(x, index) for x in self.arrays]
+        return self.others.combine(taken)
+
+
+def _refuse_hidden_rows(data: PyTree, count: int) -> None:
+    """Raise for a container with an item for each row, which would be left whole or cut along another axis."""
+
+    def hides_rows(node: object) -> bool:
+        if node is data or isinstance(node, str) or _has_rows(node) or is_array(node) or not isinstance(node, Sized):
             return False
-    return all(x is None or (is_array(x) and x.shape[:1] != (1,)) for x in batch[2:])
+        if any(map(_has_rows, jax.tree.leaves(node, is_sparse))):
+            return isinstance(node, list) and len(node) == count
+        return len(node) == count or (isinstance(node, Mapping) and jax.tree_util.all_leaves([node]))
 
-
-def split_rows(tree: Tree) -> tuple[list[Data], Rest]:
-    """The arrays in `tree`, which must have the same rows, and the rest of it."""
-    rows, rest = split(tree, lambda x: is_array(x) and x.ndim > 0)
-    if len({x.shape[0] for x in rows}) != 1:
-        raise ValueError(
-            f"To be cut into rows, a batch's arrays need one length on their first axis, but their shapes are "
-            f"{[x.shape for x in rows]}. Pass what all rows share as a keyword argument of the model."
+    for node in filter(hides_rows, jax.tree.leaves(data, hides_rows)):
+        raise TypeError(
+            f"The batch holds a {type(node).__name__} that could have an item for each of its {count} rows, and cannot "
+            "be cut. Pass rows as one array, such as np.stack(rows), and several arrays as a tuple or a dict."
         )
-    return rows, rest
-
-
-def with_dead_rows(batch: Batch, live: Data) -> Batch:
-    """The batch with its rows masked, as well, where `live` is False."""
-    if batch.mask is None:
-        return batch._replace(mask=live)
-    mask = jnp.asarray(batch.mask)
-    return batch._replace(mask=jnp.where(leading(live, mask.ndim), mask, jnp.zeros_like(mask)))

@@ -1,43 +1,72 @@
 """Fresh randomness for each piece of a batch or step of a loop."""
 
-import re
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxobj.inputs.arrays import Tree, is_array
-from jaxobj.penalties.leaves import lineage
+from jaxobj.inputs.arrays import is_array
+from jaxobj.inputs.conversion import is_instance
+from jaxobj.inputs.types import Params, PyTree
+
+_Result = TypeVar("_Result")
 
 
-def with_fresh_keys(params: Tree, kwargs: dict[str, Any], number: Array) -> tuple[Tree, dict[str, Any]]:
-    """With `number` folded into each PRNG key among the keyword arguments, and each NNX stream in `params`.
+def is_key(x: object) -> bool:
+    return is_array(x) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def _is_nnx(kind: str) -> Callable[[object], bool]:
+    return lambda node: is_instance(node, "flax.nnx", kind)
+
+
+def _nnx(kind: str, tree: PyTree) -> list[Any]:
+    return list(filter(_is_nnx(kind), jax.tree.leaves(tree, _is_nnx(kind))))
+
+
+def with_fresh_keys(params: Params, kwargs: dict[str, Any], number: Array) -> tuple[Params, dict[str, Any]]:
+    """Copies with `number` folded into each PRNG key among the keyword arguments, and each NNX stream in `params`.
 
     Other keys in `params` are part of the model, and stay as they are.
     """
-
-    def is_stream(node: Any) -> bool:
-        kind: type = type(node)
-        return "RngKey" in lineage(kind)
-
+    is_stream = _is_nnx("RngKey")
+    params = jax.tree.map(lambda x: x, params)
     params = jax.tree.map(lambda x: _folded(x, number) if is_stream(x) else x, params, is_leaf=is_stream)
     return params, _folded(kwargs, number)
 
 
-def _folded(tree: Tree, number: Array) -> Tree:
-    def fold(path: tuple, x: Any) -> Any:
-        if not is_array(x):
-            return x
-        if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
-            return jnp.vectorize(lambda key: jax.random.fold_in(key, number))(x)
-        if x.dtype != jnp.uint32 or x.shape != jax.random.PRNGKey(0).shape:
-            return x
-        if not re.search("key|rng", name := jax.tree_util.keystr(path), re.IGNORECASE):
-            raise TypeError(
-                f"The model's keyword argument {name} could be a raw PRNG key, which must change with each step or "
-                "chunk, or data, which must not. Make a key with jax.random.key, or give data another dtype."
-            )
-        return jax.random.fold_in(x, number)
+def _folded(tree: Params, number: Array | np.integer) -> Params:
+    def fold(x: Any) -> Any:
+        # Raw keys look like data. Typed as keys they serve as before, and a model that takes them for data fails.
+        if is_array(x) and x.dtype == jnp.uint32 and x.shape[-1:] == jax.random.PRNGKey(0).shape:
+            x = jax.random.wrap_key_data(jnp.asarray(x))
+        return jnp.vectorize(lambda key: jax.random.fold_in(key, number))(x) if is_key(x) else x
 
-    return jax.tree.map_with_path(fold, tree)
+    return jax.tree.map(fold, tree)
+
+
+def noting_draws(call: Callable[[], _Result], arguments: PyTree) -> tuple[_Result, bool]:
+    """`call()` on one chunk, and whether it drew from an NNX stream. Raises if it changed any other NNX variable."""
+
+    def values(*, streams: bool) -> list[Any]:
+        return jax.tree.leaves([x for x in _nnx("Variable", arguments) if _is_nnx("RngState")(x) == streams])
+
+    before = values(streams=True), values(streams=False)
+    result = call()
+    after = values(streams=True), values(streams=False)
+    drew, changed = (list(map(id, a)) != list(map(id, b)) for a, b in zip(before, after, strict=True))
+    if changed:
+        raise ValueError(
+            "The model changes its NNX state, as BatchNorm does in training, and chunked cannot combine the changes "
+            "of several chunks. Call model.eval(), or use jo.accumulate in place of jo.chunked."
+        )
+    return result, drew
+
+
+def move_streams_on(arguments: PyTree) -> None:
+    """Change each NNX stream in place, as drawing from it would, to a key that no chunk has had."""
+    for key in {id(key): key for key in _nnx("RngKey", arguments)}.values():
+        key[...] = _folded(key[...], np.uint32(2**32 - 1))

@@ -2,22 +2,23 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
 
-from jaxobj.inputs.arrays import Tree, is_floating, promoted
+from jaxobj.inputs.arrays import is_floating, promoted
+from jaxobj.inputs.conversion import require_same_order
 from jaxobj.inputs.domains import require_count
 from jaxobj.inputs.names import function_name
-from jaxobj.inputs.trees import for_jit
-from jaxobj.numerics.devices import varying, varying_axes
+from jaxobj.inputs.types import Loss, Model, ObjectiveFunction, PenaltyFunction, PyTree
 from jaxobj.objectives.batch import as_batch, with_arrays
 from jaxobj.objectives.model_loss import ModelLoss
 from jaxobj.penalties.penalty import Penalty, as_penalty
-from jaxobj.reduction.entries import Loss
+from jaxobj.sharding import varying, varying_axes
+from jaxobj.tracing.programs import trace
 
 
 class Terms(NamedTuple):
@@ -34,18 +35,18 @@ class Terms(NamedTuple):
 class Objective:
     """`objective(params, batch, **model_kwargs) -> scalar`. Made by `objective`, `penalized` or `chunked`."""
 
-    data: ModelLoss | Callable[..., Array] = dataclasses.field(metadata={"static": True})
+    data: ModelLoss | ObjectiveFunction = dataclasses.field(metadata={"static": True})
     penalty: Penalty
 
-    def __call__(self, params: Tree, batch: Any, **model_kwargs: Any) -> Any:
+    def __call__(self, params: PyTree, batch: object, **model_kwargs: Any) -> Any:
         terms = self.terms(params, batch, **model_kwargs)
         value = self.total(terms)
         return (value, terms.aux) if isinstance(self.data, ModelLoss) and self.data.has_aux else value
 
-    def terms(self, params: Tree, batch: Any, **model_kwargs: Any) -> Terms:
+    def terms(self, params: PyTree, batch: object, **model_kwargs: Any) -> Terms:
         """The reduced loss, the penalty, the total weight and the model's aux, apart."""
         if isinstance(self.data, ModelLoss):
-            totals, aux = self.data.totals(params, as_batch(batch), model_kwargs)
+            totals, aux = self.data.totals(params, as_batch(batch, model_kwargs), model_kwargs)
             totals = totals.across(self.data.axis_name)
             loss, weight = totals.reduced(self.data.reduction), totals.weight
             if self.data.axis_name is not None:
@@ -72,7 +73,7 @@ class Objective:
         return text if data.chunk_size is None else f"chunked({text}, {data.chunk_size})"
 
 
-def _copied_along(params: Tree, axis_name: Hashable) -> frozenset:
+def _copied_along(params: PyTree, axis_name: Hashable) -> frozenset:
     """Those of the named axes along which `shard_map` types the parameters as one copy per device.
 
     The value is typed likewise, so that the mean of the copies' gradients is the global one.
@@ -88,10 +89,10 @@ def _copied_along(params: Tree, axis_name: Hashable) -> frozenset:
 
 
 def objective(
-    model: Callable[..., Any],
+    model: Model,
     loss: Loss,
     *,
-    penalty: Penalty | Callable[[Tree], Array] | None = None,
+    penalty: PenaltyFunction | None = None,
     reduction: str = "mean",
     has_aux: bool = False,
     axis_name: Hashable | None = None,
@@ -117,7 +118,7 @@ def objective(
     return Objective(ModelLoss(model, loss, reduction, has_aux, axis_name), as_penalty(penalty))
 
 
-def penalized(fn: Callable[..., Array], penalty: Penalty | Callable[[Tree], Array] | None) -> Objective:
+def penalized(fn: ObjectiveFunction, penalty: PenaltyFunction | None) -> Objective:
     """An objective from an existing `(params, batch) -> scalar`, which gets each batch untouched.
 
     >>> import jaxobj as jo
@@ -141,24 +142,32 @@ def model_loss_of(objective: Objective, user: str) -> ModelLoss:
     return objective.data
 
 
-def batch_for(objective: Objective, batch: Any) -> Any:
-    """The batch in a form that `jit` takes unharmed. That of a plain function is its own business."""
-    return with_arrays(as_batch(batch)) if isinstance(objective.data, ModelLoss) else batch
+def batch_for(objective: Objective, batch: object, keywords: PyTree = None, *, is_sample: bool = True) -> Any:
+    """The batch in a form that `jit` takes unharmed. That of a plain function keeps its structure, lists included."""
+    if isinstance(objective.data, ModelLoss):
+        return as_batch(batch, keywords, is_sample=is_sample)
+    require_same_order(batch, keywords)
+    return with_arrays("batch", batch, lists=False)
 
 
-def batches_for(objective: Objective, batches: Iterable) -> Iterator:
+def keywords_for(model_kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The model's keyword arguments, likewise."""
+    return with_arrays("The model's keyword ", model_kwargs, lists=False)
+
+
+def batches_for(objective: Objective, batches: Iterable, keywords: PyTree) -> Iterator:
     """`batch_for` each. A loader may refill its arrays while JAX still reads them, so those are copied."""
     if inspect.isroutine(batches):
         raise TypeError(f"The data is the function {function_name(batches)}. Call it, and pass the batches it gives.")
     is_loader = not isinstance(batches, list | tuple)
-    for given in batches:
-        batch = batch_for(objective, given)
+    for i, given in enumerate(batches):
+        batch = batch_for(objective, given, keywords, is_sample=i == 0)
         yield jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, batch) if is_loader else batch
 
 
-def check_batch(objective: Objective, params: Tree, batch: Any, model_kwargs: dict[str, Any]) -> None:
+def check_batch(objective: Objective, params: PyTree, batch: object, model_kwargs: dict[str, Any]) -> None:
     """Raise what calling the objective would about the batch's concrete values, without computing it."""
-    jax.eval_shape(lambda p: objective.terms(p.join([]), batch, **model_kwargs).loss, for_jit(params))
+    trace(lambda params, kwargs: objective.terms(params, batch, **kwargs).loss, fixed=(params, model_kwargs))
 
 
 def chunked(objective: Objective, size: int) -> Objective:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxobj.inputs.arrays import Tree
+from jaxobj.inputs.types import PyTree
 
 
 class Leaf(NamedTuple):
@@ -17,23 +17,17 @@ class Leaf(NamedTuple):
 
 
 @functools.cache
-def lineage(container: type) -> frozenset[str]:
-    """The names of a class and its bases, which identify a framework's types without importing it."""
-    return frozenset(base.__name__ for base in container.__mro__)
-
-
-@functools.cache
 def _is_box(container: type) -> bool:
     """Whether this is an NNX `Variable` or a Linen `Partitioned`, which wrap one array under the name "value"."""
     bases = container.__mro__
     return any(b.__name__ in ("Variable", "AxisMetadata") and b.__module__.startswith("flax") for b in bases)
 
 
-def _children(node: Tree) -> list[tuple[tuple, Any]]:
+def _children(node: PyTree) -> list[tuple[tuple, Any]]:
     return jax.tree.flatten_with_path(node, is_leaf=lambda keys, _: len(keys) > 0, is_leaf_takes_path=True)[0]
 
 
-def leaves_of(params: Tree) -> Iterator[Leaf]:
+def leaves_of(params: PyTree) -> Iterator[Leaf]:
     """In the order of `jax.tree.leaves`."""
     return _walk(Leaf(params, (), (), {}))
 
@@ -60,7 +54,7 @@ def unboxed(leaf: Leaf) -> Leaf:
 def is_state(leaf: Leaf) -> bool:
     """Whether a framework marks this leaf as state that is not trained."""
     for container in leaf.containers:
-        if _is_box(container) and lineage(container).isdisjoint({"Param", "AxisMetadata"}):
+        if _is_box(container) and not any(base.__name__ in ("Param", "AxisMetadata") for base in container.__mro__):
             return True
         if container.__module__.startswith("equinox") and container.__name__ in ("State", "StateIndex"):
             return True

@@ -1,37 +1,66 @@
 """Resolve a `select=` argument against a parameter tree."""
 
 import fnmatch
-from collections.abc import Callable
-from typing import TypeAlias
+import glob
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 
-from jaxobj.inputs.arrays import Tree, is_concrete, is_floating
+from jaxobj.inputs.arrays import is_concrete, is_floating
+from jaxobj.inputs.types import PyTree
 from jaxobj.penalties.leaves import Leaf, leaves_of, unboxed
 
-Select: TypeAlias = str | Callable[[Tree], Tree] | Tree
+Select: TypeAlias = str | Sequence[str] | Callable[[Any], PyTree] | PyTree
+"""A glob, a list of globs, a boolean tree, or a function that returns such a tree."""
 
 
 def path_of(leaf: Leaf) -> str:
     return "/".join(leaf.path)
 
 
-def _is_flag(x: Tree) -> bool:
+def _is_flag(x: Any) -> bool:
     return is_concrete(x) and np.ndim(x) == 0 and np.asarray(x).dtype == bool
 
 
-def selected(select: Select, params: Tree) -> list[bool]:
+def _globs(select: Select) -> list[str]:
+    items: list[Any] = list(select) if isinstance(select, list | tuple) else [select]
+    return items if all(isinstance(item, str) for item in items) else []
+
+
+def _matches(leaf: Leaf, pattern: str) -> bool:
+    return any(fnmatch.fnmatchcase(path_of(form), pattern) for form in (leaf, unboxed(leaf)))
+
+
+def globs_for(leaves: list[Leaf], flags: list[bool]) -> list[str]:
+    """A short `select=` that takes just the flagged leaves."""
+    paths = [unboxed(leaf).path for leaf in leaves]
+    unwanted = {path[-1:] for path, flag in zip(paths, flags, strict=True) if not flag}
+    globs = [
+        f"*/{glob.escape(path[-1])}" if len(path) > 1 and path[-1:] not in unwanted else glob.escape("/".join(path))
+        for path, flag in zip(paths, flags, strict=True)
+        if flag
+    ]
+    return list(dict.fromkeys(globs))
+
+
+def selected(select: Select, params: PyTree) -> list[bool]:
     """For each leaf of `params`, whether it is a floating-point array that `select` takes."""
-    if isinstance(select, str):
-        flags = [
-            any(fnmatch.fnmatchcase(path_of(form), select) for form in (leaf, unboxed(leaf)))
-            for leaf in leaves_of(params)
-        ]
+    if globs := _globs(select):
+        leaves = list(leaves_of(params))
+        matches = [[_matches(leaf, pattern) for leaf in leaves] for pattern in globs]
+        for pattern, found in zip(globs, matches, strict=True):
+            _floats_among(found, pattern, params)
+        flags = list(map(any, zip(*matches, strict=True)))
     else:
         # A boolean tree that is an Equinox module is callable too.
-        is_function = callable(select) and not any(map(_is_flag, jax.tree.leaves(select)))
-        flags = _spread(select(params) if is_function else select, params)
+        is_tree = any(map(_is_flag, jax.tree.leaves(select)))
+        flags = _spread(select(params) if callable(select) and not is_tree else select, params)
+    return _floats_among(flags, select, params)
+
+
+def _floats_among(flags: list[bool], select: Select, params: PyTree) -> list[bool]:
     chosen = [flag and is_floating(x) for flag, x in zip(flags, jax.tree.leaves(params), strict=True)]
     if not any(chosen):
         paths = [path_of(leaf) or "(the array)" for leaf in leaves_of(params) if is_floating(leaf.value)]
@@ -42,12 +71,12 @@ def selected(select: Select, params: Tree) -> list[bool]:
     return chosen
 
 
-def _spread(flags: Tree, params: Tree) -> list[bool]:
+def _spread(flags: PyTree, params: PyTree) -> list[bool]:
     """A flag for each leaf, from a boolean tree that may stop at whole subtrees."""
     if not all(map(_is_flag, jax.tree.leaves(flags))):
         raise TypeError(
-            "select must be a glob, a tree of Python booleans with one for each leaf or subtree, or a function "
-            "that returns such a tree. It chooses whole arrays, so split an array to penalise part of it."
+            "select must be a glob, a list of globs, a tree of Python booleans with one for each leaf or subtree, or "
+            "a function that returns such a tree. It chooses whole arrays, so split an array to penalise part of it."
         )
     try:
         return jax.tree.leaves(jax.tree.broadcast(flags, params))
@@ -56,4 +85,4 @@ def _spread(flags: Tree, params: Tree) -> list[bool]:
 
 
 def name_of(select: Select) -> str:
-    return repr(select) if isinstance(select, str) else getattr(select, "__name__", "<tree>")
+    return repr(select) if _globs(select) else getattr(select, "__name__", "<tree>")

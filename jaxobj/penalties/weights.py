@@ -1,103 +1,78 @@
 """The default choice of what to penalise: a model's weights, and not its biases or normalisation."""
 
-import functools
 import re
-from typing import Any
 
 import jax
-import numpy as np
+import optax
 
-from jaxobj.inputs.arrays import Tree, is_floating
-from jaxobj.penalties.leaves import Leaf, is_state, leaves_of, lineage, unboxed
+from jaxobj.inputs.arrays import is_floating
+from jaxobj.inputs.types import Params
+from jaxobj.penalties.leaves import Leaf, is_state, leaves_of, unboxed
+from jaxobj.penalties.selection import globs_for, path_of
 
-_BIAS = {"bias", "biases", "intercept", "intercepts", "offset", "offsets"}
-_WEIGHT = {"w", "weight", "weights", "kernel", "embedding", "table", "coef"}
-_NORM_PARAMETER = {"scale", "gain", "gamma", "beta", "shift", "g", "w", "weight", "mean", "var", "variance"}
-_NORM_WORD = re.compile(r"ln|lnf|bn|gn|\w*norm|normali[sz]ation")
-_NORM_CLASS = re.compile(r"Norm(\d[dD])?$|Normali[sz]ation$")
-_PAIRS = {"gamma": {"beta"}, "beta": {"gamma"}, "mean": {"var", "variance"}, "var": {"mean"}, "variance": {"mean"}}
+_WEIGHTS = {"w", "W", "kernel", "embedding", "coef"}
+_OTHERS = {"bias", "biases", "intercept", "intercepts", "offset", "scale", "running_mean", "running_var"}
+_NORMS = {"norm", "ln", "lnf", "bn", "layernorm", "batchnorm", "groupnorm", "rmsnorm"}
+_EITHER = {"b", "g", "gamma", "beta", "mean", "var", "log_scale", "log_sigma", "log_std"}
 
 
-def weights(params: Tree) -> Tree:
-    """A boolean tree that marks the weights in `params`. It also serves as an optax `mask=`.
+def weights(params: Params) -> Params:
+    """A boolean tree that marks the weights in `params`, and not biases or norms. It serves as an optax `mask=`.
 
-    Weights are the floating-point arrays other than scalars, biases and intercepts, and normalisation scales
-    and statistics. These are told by their names, neighbours and container types, since stacked layers give
-    every kind any rank. `penalty.describe(params)` shows the outcome.
+    It goes by a framework's types, and then by a few whole names, such as `kernel`, `w`, `bias` and `b`. Any other
+    matrix is a weight, and so is the only array left. Where an array could be either, it raises and shows the
+    `select=` to write. `penalty.describe(params)` shows the outcome.
 
+    >>> import numpy as np
     >>> weights({"w": np.ones(3), "b": np.ones(1), "norm": {"weight": np.ones(3)}})
     {'b': False, 'norm': {'weight': False}, 'w': True}
     """
-    return jax.tree.unflatten(jax.tree.structure(params), [_is_weight(leaf) for leaf in leaves_of(params)])
+    leaves = list(leaves_of(params))
+    verdicts = [
+        is_floating(x.value) and x.value.ndim > 0 and not is_state(x) and _is_weight(unboxed(x)) for x in leaves
+    ]
+    unsure = [leaf for leaf, verdict in zip(leaves, verdicts, strict=True) if verdict is None]
+    if unsure and (len(unsure) > 1 or any(verdicts) or _hides_its_pair(unsure[0])):
+        named = ", ".join(f"{path_of(leaf)!r} {leaf.value.shape}" for leaf in unsure[:5]) + ", ..." * (len(unsure) > 5)
+        raise ValueError(
+            f"jo.weights cannot tell whether these are weights: {named}. To penalise them, pass "
+            f"select={globs_for(leaves, [v is not False for v in verdicts])}"
+            + f". To leave them out, pass select={globs_for(leaves, list(map(bool, verdicts)))}" * any(verdicts)
+            + ". Any other list of paths will do too."
+        )
+    return jax.tree.unflatten(jax.tree.structure(params), [verdict is not False for verdict in verdicts])
 
 
-@functools.lru_cache(4096)
-def _words(name: str) -> tuple[str, ...]:
-    """The words in a name, without its digits: "LayerNorm_0" gives ("layer", "norm")."""
-    return tuple(word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name))
-
-
-def _shape(node: Any) -> tuple[int, ...]:
-    arrays = jax.tree.leaves(node)
-    return np.shape(arrays[0]) if len(arrays) == 1 else ()
-
-
-def _is_weight(leaf: Leaf) -> bool:
-    if not is_floating(leaf.value) or leaf.value.ndim == 0 or is_state(leaf):
+def _is_weight(leaf: Leaf) -> bool | None:
+    """None where it could be either. A part of a name only ever leads to that."""
+    parts = re.split("[./]", path_of(leaf))
+    *_, owner, name = "", "", *filter(None, map(_unnumbered, parts))
+    holder, shape = (object, *leaf.containers)[-1], leaf.value.shape
+    if holder.__module__.startswith(("equinox.nn", "flax.nnx.nn")):
+        return "Norm" not in holder.__name__ and name.startswith(("weight", "kernel", "embedding", "lora"))
+    if _hides_its_pair(leaf):
+        return None
+    if is_floating(kernel := _first_of_pair(leaf)) and (
+        (len(shape) < kernel.ndim and shape[-1] in kernel.shape) or shape == (1,) != kernel.shape
+    ):
         return False
-    leaf = unboxed(leaf)
-    if _is_second_of_layer_pair(leaf):
-        return False
-    *owners, name = [(), ()] + [words for part in leaf.path if (words := _words(part))]
-    return not (name and (_is_bias(leaf, name, owners[-1]) or _is_normalisation(leaf, name, owners[-1])))
+    around = [text.replace("_", "").lower() for text in (owner, name, holder.__name__)]
+    is_beside_weight = any(_unnumbered(key) in (*_WEIGHTS, "weight") for key in leaf.siblings) if name == "b" else False
+    if name in _OTHERS or (name != "kernel" and _NORMS.intersection(around)) or name == "b":
+        is_sure = len(shape) == 1 or (is_beside_weight if name == "b" else not parts[-1].isdigit())
+        return False if is_sure else None
+    is_matrix = len(shape) > 1 and (shape[0] > 1 or sum(n > 1 for n in shape) > 1)
+    return name in _WEIGHTS or (is_matrix and name not in _EITHER and "norm" not in "/".join(around)) or None
 
 
-def _is_second_of_layer_pair(leaf: Leaf) -> bool:
-    """Whether this is the b of an unnamed (W, b)."""
-    if leaf.path[-1:] != ("1",) or len(leaf.siblings) != 2 or not is_floating(leaf.siblings.get("0")):
-        return False
-    kernel, bias = leaf.siblings["0"].shape, leaf.value.shape
-    return (len(bias) < len(kernel) and bias[-1] in kernel) or bias == (1,) != kernel
+def _unnumbered(name: str) -> str:
+    return name.rstrip("0123456789_")
 
 
-def _is_bias(leaf: Leaf, name: tuple[str, ...], owner: tuple[str, ...]) -> bool:
-    if name[-1] in _WEIGHT:
-        return False
-    if _BIAS.intersection(name) or (owner and owner[-1] in _BIAS):
-        return True
-    if name[0] == "b" or (name[-1] == "b" and name[0] not in _WEIGHT):
-        return not _is_low_rank_factor(leaf)
-    key = leaf.path[-1]  # "bq" beside "Wq", or "bh" beside "Wxh"
-    return bool(re.fullmatch(r"b[a-z]{1,3}\d*", key)) and any(
-        other[:1] in ("w", "W") and other.endswith(key[1:]) for other in leaf.siblings
-    )
+def _first_of_pair(leaf: Leaf) -> object:
+    """The W beside the b of an unnamed (W, b)."""
+    return leaf.siblings.get("0") if leaf.path[-1:] == ("1",) and len(leaf.siblings) == 2 else None
 
 
-def _is_low_rank_factor(leaf: Leaf) -> bool:
-    """Whether this "b" multiplies an "a" beside it, as in a low-rank adapter."""
-    partner = re.sub(r"[bB](?![a-z])", lambda found: chr(ord(found[0]) - 1), leaf.path[-1])
-    a, b = _shape(leaf.siblings.get(partner)), leaf.value.shape
-    return partner != leaf.path[-1] and len(a) == len(b) >= 2 and (a[-1] == b[-2] or a[-2] == b[-1])
-
-
-def _is_normalisation(leaf: Leaf, name: tuple[str, ...], owner: tuple[str, ...]) -> bool:
-    if name[0] in ("running", "moving") or (name[-1] == "scale" and name[0] != "log"):
-        return True
-    if _NORM_WORD.fullmatch(name[-1]):
-        return True
-    if name[-1] not in _NORM_PARAMETER:
-        return False
-    if any(_NORM_CLASS.search(base) for base in lineage(leaf.containers[-1])):
-        return True
-    partners = [leaf.siblings[key] for key in _PAIRS.get(name[0], ()) if key in leaf.siblings]
-    if len(name) == 1 and any(_shape(partner) == leaf.value.shape for partner in partners):
-        return True
-    return any(map(_NORM_WORD.fullmatch, name[:-1] or owner)) and not _is_layer(leaf)
-
-
-def _is_layer(leaf: Leaf) -> bool:
-    """Whether the container's type, or a bias of lower rank, shows a linear map named like "norm_proj" to be one."""
-    if any(re.search("Linear|Conv|Embed", base) for base in lineage(leaf.containers[-1])):
-        return True
-    biases = [_shape(leaf.siblings[key]) for key in ("bias", "b") if key in leaf.siblings]
-    return any(0 < len(shape) < leaf.value.ndim for shape in biases)
+def _hides_its_pair(leaf: Leaf) -> bool:
+    return isinstance(_first_of_pair(leaf), optax.MaskedNode)  # as in a part of `optax.partition`

@@ -1,31 +1,20 @@
 """Call anyone's loss safely: in enough precision, with its shapes checked and masked entries kept out."""
 
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxobj.inputs.arrays import (
-    Data,
-    Tree,
-    as_arrays,
-    is_array,
-    is_floating,
-    on_host_if_concrete,
-    to_device_if_eager,
-    widened,
-    working_dtype,
-)
+from jaxobj.inputs.arrays import is_array, is_floating, on_host_if_concrete, to_device_if_eager, widened, working_dtype
+from jaxobj.inputs.conversion import as_arrays
+from jaxobj.inputs.types import AnyArray, ArrayTree, Loss, Numeric, PyTree
 from jaxobj.reduction.masking import masked_call
-from jaxobj.reduction.weights import is_live, lined_up, lines_up
-
-Loss: TypeAlias = Callable[[Any, Any], Array]
+from jaxobj.reduction.weighting import is_live, lined_up, lines_up
 
 
-def loss_entries(loss: Loss, prediction: Tree, target: Tree, weights: Array | None) -> Array:
+def loss_entries(loss: Loss, prediction: PyTree, target: PyTree, weights: AnyArray | None) -> Array:
     """The unweighted values of the loss. Those of weight 0 are arbitrary."""
     prediction, target = as_arrays("prediction", prediction), as_arrays("target", target)
     dtype = working_dtype(*jax.tree.leaves((prediction, target)))
@@ -43,26 +32,26 @@ def loss_entries(loss: Loss, prediction: Tree, target: Tree, weights: Array | No
     return values
 
 
-def _wide(x: Data, dtype: Any) -> Any:
+def _wide(x: Numeric, dtype: Any) -> Any:
     """The working precision for floats. Integers stay integers, of at least 32 bits."""
     return dtype if is_floating(x) or type(x) is float else jnp.result_type(widened(x))
 
 
-def _cast(x: Data, dtype: Any) -> Array:
+def _cast(x: Numeric, dtype: Any) -> Array:
     return x if isinstance(x, Array) and x.dtype == dtype and not jax.typeof(x).weak_type else jnp.asarray(x, dtype)
 
 
-def _converted(x: Data, dtype: Any) -> Data:
+def _converted(x: Numeric, dtype: Any) -> Numeric:
     if not is_array(x) or x.dtype != dtype:
         x = on_host_if_concrete(x)[1].astype(dtype)
     return to_device_if_eager(x)
 
 
-def _described(prediction: Tree, target: Tree) -> str:
+def _described(prediction: ArrayTree, target: ArrayTree) -> str:
     return "The prediction has shape {} and the target {}".format(*jax.tree.map(np.shape, (prediction, target)))
 
 
-def _refuse_spare_axis(loss: Loss, prediction: Tree, target: Tree) -> None:
+def _refuse_spare_axis(loss: Loss, prediction: ArrayTree, target: ArrayTree) -> None:
     if not (is_array(prediction) and is_array(target)) or prediction.shape == target.shape:
         return
     squeezed = [[n for n in x.shape if n != 1] for x in (prediction, target)]
@@ -74,7 +63,7 @@ def _refuse_spare_axis(loss: Loss, prediction: Tree, target: Tree) -> None:
         )
 
 
-def _is_one_example(loss: Loss, prediction: Tree, target: Tree) -> bool:
+def _is_one_example(loss: Loss, prediction: ArrayTree, target: ArrayTree) -> bool:
     """Whether a scalar loss is that of a single row, as under `vmap`: two such rows then give two values."""
     two = jax.tree.map(lambda x: jax.ShapeDtypeStruct((2, *x.shape), x.dtype), (prediction, target))
     if any(x.ndim > 2 for x in jax.tree.leaves(two)):
@@ -85,7 +74,7 @@ def _is_one_example(loss: Loss, prediction: Tree, target: Tree) -> bool:
         return False
 
 
-def _require_one_per_example(loss: Loss, values: Array, prediction: Tree, target: Tree) -> None:
+def _require_one_per_example(loss: Loss, values: Array, prediction: ArrayTree, target: ArrayTree) -> None:
     if not is_array(values):
         raise TypeError(f"The loss must return one array, but returned a {type(values).__name__}.")
     shapes = [x.shape for x in jax.tree.leaves((prediction, target))]
@@ -96,7 +85,8 @@ def _require_one_per_example(loss: Loss, values: Array, prediction: Tree, target
             f"{_described(prediction, target)}, but the loss returned a scalar. It must return one value per "
             "example, so drop its mean or sum. To keep a whole-batch function, use jo.penalized(fn, penalty)."
         )
-    if all(values.shape != shape[: values.ndim] for shape in shapes):
+    is_stretched = values.shape[:1] > (1,) and all(shape[:1] == (1,) for shape in labels)
+    if is_stretched or all(values.shape != shape[: values.ndim] for shape in shapes):
         raise ValueError(
             f"{_described(prediction, target)}, but the loss has shape {values.shape}: they broadcast by "
             "accident. Give them the same leading axes, with squeeze or jnp.broadcast_to."

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +11,16 @@ import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from jaxobj.inputs.arrays import Data, Tree, as_array, as_arrays, is_floating, leading, working_dtype
-from jaxobj.numerics.devices import kept, shard_count
-from jaxobj.reduction.entries import Loss, loss_entries
+from jaxobj.inputs.arrays import is_floating, leading, working_dtype
+from jaxobj.inputs.conversion import as_array, as_arrays
+from jaxobj.inputs.types import AnyArray, ArrayLike, Loss, PyTree
+from jaxobj.numerics.cpu import by_platform, stored
+from jaxobj.reduction.entries import loss_entries
 from jaxobj.reduction.tiles import Tiles
-from jaxobj.reduction.weights import lined_up, live_rows
+from jaxobj.reduction.weighting import lined_up, live_rows
+from jaxobj.sharding import kept, shard_count
+
+_Result = TypeVar("_Result")
 
 
 class LinearHead(NamedTuple):
@@ -25,9 +30,9 @@ class LinearHead(NamedTuple):
     model, or pass it to `reduce_loss`, with any loss that treats each token by itself.
     """
 
-    hidden: Data
-    kernel: Data
-    bias: Data | None = None
+    hidden: ArrayLike
+    kernel: ArrayLike
+    bias: ArrayLike | None = None
 
     def logits(self) -> Array:
         """All the logits at once, accumulated in at least float32."""
@@ -38,7 +43,13 @@ class LinearHead(NamedTuple):
         return logits if bias is None else logits + jax.lax.expand_dims(bias.astype(dtype), range(logits.ndim - 1))
 
 
-def _checked(head: LinearHead) -> LinearHead:
+class _Checked(NamedTuple):
+    hidden: Array
+    kernel: Array
+    bias: Array | None
+
+
+def _checked(head: LinearHead) -> _Checked:
     hidden, kernel, bias = (x if x is None else jnp.asarray(as_array("LinearHead", x)) for x in head)
     assert hidden is not None and kernel is not None
     if kernel.ndim != 2 or hidden.shape[-1:] != kernel.shape[:1]:
@@ -48,7 +59,7 @@ def _checked(head: LinearHead) -> LinearHead:
         )
     if bias is not None and bias.shape != kernel.shape[1:]:
         raise ValueError(f"bias has shape {bias.shape}, but needs one entry per class: {kernel.shape[1:]}.")
-    return LinearHead(hidden, kernel, bias)
+    return _Checked(hidden, kernel, bias)
 
 
 @jax.custom_jvp
@@ -66,8 +77,7 @@ def _product_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     if not isinstance(tangents[0], SymbolicZero):
         changes.append(product("...h,hv->...v", tangents[0].astype(dtype), kernel.astype(dtype)))
     if not isinstance(tangents[1], SymbolicZero):
-        # Transposed for real: a CPU multiplies three times slower if the transpose is folded into the product.
-        features_first = jax.lax.optimization_barrier(jnp.moveaxis(hidden, -1, 0).astype(dtype))
+        features_first = stored(jnp.moveaxis(hidden, -1, 0).astype(dtype))
         changes.append(product("h...,hv->...v", features_first, tangents[1].astype(dtype)))
     return result, sum(changes[1:], changes[0]).astype(result.dtype)
 
@@ -75,28 +85,32 @@ def _product_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
 _product.defjvp(_product_jvp, symbolic_zeros=True)
 
 
-def _tile_size(hidden: Array, classes: int) -> int:
-    """Enough tokens for the products to outweigh reading the kernel, and more if the vocabulary is small."""
-    if jax.default_backend() == "cpu":
-        return max(256, min(512, 2 * hidden.shape[1] // 3), 2**21 // classes)
-    return max(2048, 2**26 // classes) * shard_count(hidden, hidden.shape[0])
+def _tile_sizes(hidden: Array, classes: int) -> tuple[int, int]:
+    """For a CPU and for other platforms: enough tokens for the products to outweigh reading the kernel."""
+    on_cpu = max(256, min(512, 2 * hidden.shape[1] // 3), 2**21 // classes)
+    return on_cpu, max(2048, 2**26 // classes) * shard_count(hidden)
 
 
 def through_head(
-    finish: Callable[[Array, Array | None], Any], loss: Loss, head: LinearHead, target: Tree, weights: Array | None
-) -> tuple[Tiles, tuple[int, ...]]:
-    """Tiles that apply the loss and then `finish(values, weights)`, and the shape of the whole loss."""
-    head, target = _checked(head), as_arrays("target", target)
+    finish: Callable[[Array, Array | None], _Result],
+    gather: Callable[[Tiles], _Result],
+    loss: Loss,
+    given: LinearHead,
+    target: PyTree,
+    weights: AnyArray | None,
+) -> tuple[_Result, tuple[int, ...]]:
+    """`finish(values, weights)` of the loss on each tile, gathered, and the shape of the whole loss."""
+    head, target = _checked(given), as_arrays("target", target)
     tokens = head.hidden.shape[:-1]
     # Shapes and concrete targets are checked on the whole, abstractly.
-    shape = jax.eval_shape(lambda head: loss_entries(loss, head.logits(), target, weights), head).shape
+    shape = jax.eval_shape(lambda head: loss_entries(loss, LinearHead(*head).logits(), target, weights), head).shape
     if shape[: len(tokens)] != tokens:
         raise ValueError(
             f"With a LinearHead the loss must keep the token axes {tokens}, but its shape is {shape}. Use a "
             "loss of one token at a time, or pass head.logits()."
         )
 
-    def flat(x: Data) -> Array:
+    def flat(x: AnyArray) -> Array:
         return jnp.reshape(x, (math.prod(tokens), *x.shape[len(tokens) :]))
 
     if weights is not None:
@@ -104,7 +118,7 @@ def through_head(
     leaves, structure = jax.tree.flatten(target)
     by_token = [i for i, x in enumerate(leaves) if np.shape(x)[: len(tokens)] == tokens]
 
-    def on_tile(layer: Tree, rows: list[Array], weights: Array | None, _: Array) -> Any:
+    def on_tile(layer: list[Array], rows: list[Array], weights: Array | None, _: Array) -> Any:
         hidden, pieces = rows[0], dict(zip(by_token, rows[1:], strict=True))
         if weights is not None:
             hidden = kept(live_rows(weights), hidden, 0)
@@ -112,5 +126,26 @@ def through_head(
         return finish(loss_entries(loss, LinearHead(hidden, *layer).logits(), target, weights), weights)
 
     rows = [flat(x) for x in (head.hidden, *(jnp.asarray(leaves[i]) for i in by_token))]
-    size = _tile_size(rows[0], head.kernel.shape[1])
-    return Tiles(on_tile, head[1:], rows, weights, size, live_only=True), shape
+    layer = [x for x in head[1:] if x is not None]
+    on_cpu, elsewhere = _tile_sizes(rows[0], head.kernel.shape[1])
+
+    def in_tiles(size: int) -> _Result:
+        # A second array the size of the kernel is worth its memory only where rounding could reach 1e-5.
+        return gather(Tiles(on_tile, layer, rows, weights, size, live_only=True, plainly_added=256))
+
+    if len(rows[0]) <= on_cpu:
+        return in_tiles(on_cpu), shape
+    _require_by_token(lambda rows: on_tile(layer, rows, None, jnp.int32(0)), rows)
+    return by_platform(cpu=lambda: in_tiles(on_cpu), default=lambda: in_tiles(elsewhere)), shape
+
+
+def _require_by_token(on_tile: Callable[[list[Array]], object], rows: list[Array]) -> None:
+    """Raise if the loss holds something for each position, which could fit a tile by chance but not one of any size."""
+    try:
+        jax.eval_shape(on_tile, [jax.ShapeDtypeStruct((len(x) + 1, *x.shape[1:]), x.dtype) for x in rows])
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            "With a LinearHead the loss sees a tile of tokens at a time, in any order, but this one works only on "
+            "the whole. Pass an option that differs between positions as a part of the target, with the shape of "
+            "the tokens, or pass head.logits()."
+        ) from error

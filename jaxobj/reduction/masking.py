@@ -1,7 +1,6 @@
 """Keep masked entries out of a loss's value and all of its derivatives, whatever they hold."""
 
 import functools
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -9,14 +8,15 @@ import numpy as np
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from jaxobj.inputs.arrays import Data, Tree, is_concrete, is_floating, leading, to_device_if_eager
-from jaxobj.numerics.closures import hoist
-from jaxobj.numerics.devices import kept, varying, varying_axes
+from jaxobj.inputs.arrays import is_concrete, is_floating, leading, to_device_if_eager
+from jaxobj.inputs.types import AnyArray, ArrayTree, Loss, Numeric, PyTree
+from jaxobj.sharding import kept, varying, varying_axes
+from jaxobj.tracing.programs import Program, trace
 
 
-def first_live(x: Array, live: Array) -> Array:
+def first_live(x: AnyArray, live: AnyArray) -> Array:
     """The first live entry of `x`, with the mask's axes kept at length 1. Any entry, if none is live."""
-    index = []
+    x, live, index = jnp.asarray(x), jnp.asarray(live), []
     for length in live.shape:
         here = live.any(tuple(range(1, live.ndim)))
         first = jnp.where(here, jnp.arange(length, dtype=jnp.int32), length - 1).min()
@@ -28,7 +28,7 @@ def first_live(x: Array, live: Array) -> Array:
     return jax.lax.stop_gradient(pair).max(0).reshape((1,) * len(index) + x.shape[len(index) :])
 
 
-def _has_entries(x: Data, live: Array) -> bool:
+def _has_entries(x: AnyArray, live: AnyArray) -> bool:
     return np.shape(x)[: live.ndim] == live.shape
 
 
@@ -39,7 +39,7 @@ def _from_a_live_device(stand_in: Array, any_live: Array, axes: tuple) -> Array:
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _filled(tree: Tree, live: Array, across: tuple = ()) -> Tree:
+def _filled(tree: PyTree, live: Array, across: tuple = ()) -> PyTree:
     """Masked entries replaced by copies of a live one, which are valid wherever zeros might not be."""
 
     def fill(x: Array) -> Array:
@@ -51,7 +51,7 @@ def _filled(tree: Tree, live: Array, across: tuple = ()) -> Tree:
     return jax.tree.map(fill, tree)
 
 
-def _filled_on_host(x: Data, live: Data) -> Data:
+def _filled_on_host(x: AnyArray, live: AnyArray) -> Numeric:
     """`_filled` for a concrete target, which then stays concrete under `jit`, for the loss to check."""
     if not _has_entries(x, live):
         return x
@@ -60,16 +60,16 @@ def _filled_on_host(x: Data, live: Data) -> Data:
     return to_device_if_eager(np.where(leading(live, x.ndim), x, stand_in))
 
 
-def _is_traced_float(x: Data) -> bool:
+def _is_traced_float(x: AnyArray) -> bool:
     return is_floating(x) and not is_concrete(x)
 
 
-def _gated(x: Data, live: Array) -> Data:
+def _gated(x: AnyArray, live: AnyArray) -> AnyArray:
     """The same values, through which derivatives pass only where live."""
     return kept(live, x, jax.lax.stop_gradient(x)) if _is_traced_float(x) else x
 
 
-def masked_call(loss: Callable[[Tree, Tree], Array], prediction: Tree, target: Tree, live: Array) -> Array:
+def masked_call(loss: Loss, prediction: ArrayTree, target: ArrayTree, live: AnyArray) -> Array:
     """The loss's values, in which masked entries are arbitrary but pass no derivative on."""
     if is_concrete(live) and np.any(live):
         target = jax.tree.map(lambda x: _filled_on_host(x, live) if is_concrete(x) else _filled(x, live), target)
@@ -78,7 +78,8 @@ def masked_call(loss: Callable[[Tree, Tree], Array], prediction: Tree, target: T
     live = jnp.asarray(live)
     axes = varying_axes(live)
     prediction, target = jax.tree.map(lambda x: varying(x, axes), (prediction, target))
-    pure, closed, _ = hoist(loss, prediction, target)
+    program = trace(loss, prediction, target)
+    closed = program.closed
     # Inside shard_map, a closed-over value sums its derivative over devices, some of which may have no live entry.
     across = tuple({axis for x in closed if _is_traced_float(x) for axis in axes - varying_axes(x)})
     leaves = jax.tree.leaves((prediction, target))
@@ -94,4 +95,4 @@ def masked_call(loss: Callable[[Tree, Tree], Array], prediction: Tree, target: T
         lambda x: _gated(x, live if _has_entries(x, live) else live.any()), (prediction, target)
     )
     any_live = jax.lax.psum(live.any(), across) > 0 if across else live.any()
-    return pure([_gated(x, any_live) for x in closed], prediction, target)
+    return Program([_gated(x, any_live) for x in closed], program.code)(prediction, target)

@@ -1,24 +1,27 @@
 """The one place where a loss is masked, weighted and divided."""
 
 import dataclasses
+from typing import TypeGuard
 
 import numpy as np
 from jax import Array
 
-from jaxobj.inputs.arrays import Data, Tree
-from jaxobj.reduction.entries import Loss, loss_entries
+from jaxobj.inputs.conversion import as_array, require_same_order
+from jaxobj.inputs.types import AnyArray, ArrayLike, Loss, PyTree
+from jaxobj.reduction.entries import loss_entries
 from jaxobj.reduction.linear_head import LinearHead, through_head
+from jaxobj.reduction.tiles import Tiles
 from jaxobj.reduction.totals import Totals, totals, weighted
-from jaxobj.reduction.weights import entry_weights
+from jaxobj.reduction.weighting import entry_weights
 
 
 def reduce_loss(
     loss: Loss,
-    prediction: Tree,
-    target: Tree,
+    prediction: PyTree,
+    target: PyTree,
     *,
-    mask: Data | None = None,
-    weight: Data | None = None,
+    mask: ArrayLike | None = None,
+    weight: ArrayLike | None = None,
     reduction: str = "mean",
 ) -> Array:
     """Σ w·ℓ / Σ w over the live entries of `loss(prediction, target)`, for our losses and anyone's.
@@ -33,29 +36,32 @@ def reduce_loss(
     """
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f'reduction must be "mean", "sum" or "none", but is {reduction!r}.')
+    require_same_order(prediction, target, columns=True)
+    require_same_order(prediction, target, mask, weight)
     weights = entry_weights(mask, weight)
     if reduction == "none":
         return weighted_entries(loss, prediction, target, weights)
     return loss_totals(loss, prediction, target, weights).reduced(reduction)
 
 
-def _in_tiles(prediction: Tree) -> bool:
-    return isinstance(prediction, LinearHead) and np.ndim(prediction.hidden) > 1 and np.size(prediction.hidden) > 0
+def _in_tiles(prediction: PyTree) -> TypeGuard[LinearHead]:
+    shape = np.shape(as_array("LinearHead", prediction.hidden)) if isinstance(prediction, LinearHead) else ()
+    return len(shape) > 1 and 0 not in shape
 
 
-def _whole(prediction: Tree) -> Tree:
+def _whole(prediction: PyTree) -> PyTree:
     return prediction.logits() if isinstance(prediction, LinearHead) else prediction
 
 
-def weighted_entries(loss: Loss, prediction: Tree, target: Tree, weights: Array | None) -> Array:
+def weighted_entries(loss: Loss, prediction: PyTree, target: PyTree, weights: AnyArray | None) -> Array:
     if _in_tiles(prediction):
-        tiles, shape = through_head(weighted, loss, prediction, target, weights)
-        return tiles.values().reshape(shape)
+        values, shape = through_head(weighted, Tiles.values, loss, prediction, target, weights)
+        return values.reshape(shape)
     return weighted(loss_entries(loss, _whole(prediction), target, weights), weights)
 
 
-def loss_totals(loss: Loss, prediction: Tree, target: Tree, weights: Array | None) -> Totals:
+def loss_totals(loss: Loss, prediction: PyTree, target: PyTree, weights: AnyArray | None) -> Totals:
     if _in_tiles(prediction):
-        tiles, shape = through_head(totals, loss, prediction, target, weights)
-        return dataclasses.replace(tiles.totals(), shape=shape)
+        summed, shape = through_head(totals, Tiles.totals, loss, prediction, target, weights)
+        return dataclasses.replace(summed, shape=shape)
     return totals(loss_entries(loss, _whole(prediction), target, weights), weights)

@@ -14,13 +14,15 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from jaxobj.inputs.arrays import Tree, is_concrete, is_floating, leading, widened
-from jaxobj.numerics.closures import hoist
-from jaxobj.numerics.devices import kept, shard_count, varying, varying_axes
+from jaxobj.inputs.arrays import is_concrete, is_floating, leading, widened
+from jaxobj.inputs.types import AnyArray, ArrayTree
+from jaxobj.numerics.sums import compensated_add
 from jaxobj.reduction.totals import Totals
-from jaxobj.reduction.weights import lined_up, live_rows, weight_total
+from jaxobj.reduction.weighting import lined_up, live_rows, weight_total
+from jaxobj.sharding import kept, shard_count, varying, varying_axes
+from jaxobj.tracing.programs import Program, trace
 
-TileFn = Callable[[Tree, list[Array], Array | None, Array], Any]
+TileFn = Callable[[Any, list[Array], Array | None, Array], Any]
 """`(shared, rows, weights, tile number) -> result`. It may close over anything."""
 
 
@@ -66,27 +68,37 @@ class _Inputs(NamedTuple):
     """Everything traced that the loop reads, so that a derivative rule can take it as arguments."""
 
     closed: list[Any]
-    shared: Tree
+    shared: ArrayTree
     rows: list[Array]
-    weights: Array | None
+    weights: AnyArray | None
 
 
 class Tiles:
     """`fn` over tiles of at most `size` rows.
 
-    With `live_only`, live rows are moved to the front of their shard and tiles without any are skipped.
+    With `live_only`, live rows are moved to the front of their shard and tiles without any are skipped. The
+    gradients of more than `plainly_added` tiles are summed with compensation for rounding.
     """
 
     def __init__(
-        self, fn: TileFn, shared: Tree, rows: list[Array], weights: Array | None, size: int, *, live_only: bool
+        self,
+        fn: TileFn,
+        shared: ArrayTree,
+        rows: list[Array],
+        weights: AnyArray | None,
+        size: int,
+        *,
+        live_only: bool = False,
+        plainly_added: int = 16,
     ) -> None:
         self.total_rows = rows[0].shape[0]
-        shards = shard_count(rows[0], self.total_rows)
+        shards = shard_count(rows[0])
         shards = shards if shards <= size else math.gcd(shards, size)
         length = self.total_rows // shards
         count = -(-length // (size // shards))
         self.layout = layout = _Layout(shards, length, -(-length // count))  # Even tiles overlap the least.
         self.live_only = live_only and layout.tiles > 1
+        self.compensates = layout.tiles > plainly_added
         if weights is not None:
             weights = weights if weights.ndim else weights[None]
             weights = lined_up(weights, (self.total_rows, *weights.shape[1:]))
@@ -95,15 +107,26 @@ class Tiles:
         shared = jax.tree.map(lambda x: varying(x, self.axes), shared)
         rows, weights = jax.tree.map(lambda x: varying(x, self.axes), (rows, weights))
 
-        def on_tile(shared: Tree, rows: list[Array], weights: Array | None, i: Array) -> Any:
+        def on_tile(shared: ArrayTree, rows: list[Array], weights: Array | None, i: Array) -> Any:
             return fn(shared, rows, layout.without_overlap(weights, i), i)
 
         first = jnp.int32(0)
         example = jax.tree.map(lambda x: layout.take(x, None, first), (rows, weights))
-        self.pure, closed, self.result = hoist(on_tile, shared, *example, first)
+        program = trace(on_tile, shared, *example, first)
+        self.code, self.result = program.code, program.code.result
+        if self.result.shape[:1] != example[0][0].shape[:1]:
+            raise ValueError(
+                f"On {len(example[0][0])} rows the loss has shape {self.result.shape}, but it must keep the rows "
+                "on its first axis. Reshape its values, and put what the model needs for each row in the inputs."
+            )
+        # Traced, a closed-over array is an operand of the loop, where JAX might otherwise make it a part of its code.
+        closed = [jax.device_put(x) if is_concrete(x) else x for x in program.closed]
         self.inputs = _Inputs(closed, shared, rows, weights)
 
-    def _scan(self, inputs: _Inputs, step: Callable, carry: Tree, dtype: Any) -> tuple[Tree, Array]:
+    def _on_tile(self, tile: _Inputs, i: Array) -> Any:
+        return Program(tile.closed, self.code)(*tile[1:], i)
+
+    def _scan(self, inputs: _Inputs, step: Callable, carry: Any, dtype: Any) -> tuple[Any, Array]:
         """Fold `step(carry, tile, i, add) -> (carry, scalar)` over the tiles, and sum the scalars."""
         layout, order = self.layout, None
         if self.live_only and inputs.weights is not None:
@@ -113,16 +136,16 @@ class Tiles:
             needed = jax.lax.pmax(needed, tuple(self.axes)) if self.axes else needed
         axes = varying_axes(inputs)
 
-        def visit(carry: Tree, i: Array) -> tuple[Tree, Array]:
+        def visit(carry: Any, i: Array) -> tuple[Any, Array]:
             rows, weights = jax.tree.map(lambda x: layout.take(x, order, i), (inputs.rows, inputs.weights))
             add = functools.partial(layout.add, order=order, i=i)
             carry, value = step(carry, inputs._replace(rows=rows, weights=weights), i, add)
             return carry, varying(value, axes)
 
-        def skip(carry: Tree, i: Array) -> tuple[Tree, Array]:
+        def skip(carry: Any, i: Array) -> tuple[Any, Array]:
             return carry, varying(jnp.zeros((), dtype), axes)
 
-        def visit_if_live(carry: Tree, i: Array) -> tuple[Tree, Array]:
+        def visit_if_live(carry: Any, i: Array) -> tuple[Any, Array]:
             return jax.lax.cond(i * layout.span < needed, visit, skip, carry, i)
 
         body = jax.checkpoint(visit if order is None else visit_if_live, prevent_cse=False)
@@ -131,12 +154,12 @@ class Tiles:
 
     def values(self) -> Array:
         """The results of an `fn` that returns an array of rows, which are 0 at weight 0, joined."""
-        dtype, pure = self.result.dtype, self.pure
+        dtype = self.result.dtype
         shape = (self.total_rows, *self.result.shape[1:])
         whole = jnp.zeros(shape, dtype, out_sharding=self.result.sharding)
 
         def step(whole: Array, tile: _Inputs, i: Array, add: Callable) -> tuple[Array, Array]:
-            return add(whole, pure(*tile, i)), jnp.zeros((), dtype)
+            return add(whole, self._on_tile(tile, i)), jnp.zeros((), dtype)
 
         return self._scan(self.inputs, step, varying(whole, varying_axes(self.inputs)), dtype)[0]
 
@@ -151,20 +174,24 @@ class Tiles:
         first_by_row, dtype = len(leaves) - len(by_row), self.result.sum.dtype
 
         def sum_and_gradients(leaves: tuple, moving: list[int]) -> tuple[Array, dict[int, Array]]:
-            def step(gradients: dict, tile: _Inputs, i: Array, add: Callable) -> tuple[dict, Array]:
-                flat = jax.tree.leaves(tile)
+            def step(carry: tuple[dict, dict], tile: _Inputs, i: Array, add: Callable) -> tuple[tuple, Array]:
+                flat, gradients, lost = jax.tree.leaves(tile), carry[0], dict(carry[1])
 
                 def of(chosen: dict[int, Array]) -> Array:
                     merged = [chosen.get(k, x) for k, x in enumerate(flat)]
-                    return self.pure(*jax.tree.unflatten(structure, merged), i).sum
+                    return self._on_tile(jax.tree.unflatten(structure, merged), i).sum
 
                 value, new = jax.value_and_grad(of)({k: flat[k] for k in moving})
                 for k, so_far in gradients.items():
-                    new[k] = so_far + widened(new[k]) if k < first_by_row else add(so_far, new[k])
-                return new, value
+                    if k in lost:
+                        new[k], lost[k] = compensated_add(so_far, lost[k], widened(new[k]))
+                    else:
+                        new[k] = so_far + widened(new[k]) if k < first_by_row else add(so_far, new[k])
+                return (new, lost), value
 
             zeros = {k: jnp.zeros_like(widened(leaves[k]) if k < first_by_row else leaves[k]) for k in moving}
-            gradients, value = self._scan(jax.tree.unflatten(structure, leaves), step, zeros, dtype)
+            lost = {k: zero for k, zero in zeros.items() if k < first_by_row and self.compensates}
+            (gradients, _), value = self._scan(jax.tree.unflatten(structure, leaves), step, (zeros, lost), dtype)
             return value, gradients
 
         @jax.custom_jvp

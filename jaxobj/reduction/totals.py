@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxobj.inputs.arrays import broadcast_together, leading, promoted
-from jaxobj.numerics.devices import kept
+from jaxobj.inputs.types import AnyArray
 from jaxobj.numerics.sums import total, total_and_count
-from jaxobj.reduction.weights import is_live, lined_up, weight_total
+from jaxobj.reduction.weighting import is_live, lined_up, weight_total
+from jaxobj.sharding import kept
 
 
 @jax.jit
@@ -35,7 +36,7 @@ class Totals:
 
 
 @jax.jit
-def weighted(values: Array, weights: Array | None) -> Array:
+def weighted(values: Array, weights: AnyArray | None) -> Array:
     """w · ℓ for each entry, and exactly 0 where w is."""
     if weights is None:
         return promoted(values)[0]
@@ -46,7 +47,7 @@ def weighted(values: Array, weights: Array | None) -> Array:
 
 
 @jax.jit
-def totals(values: Array, weights: Array | None) -> Totals:
+def totals(values: Array, weights: AnyArray | None) -> Totals:
     values = weighted(values, weights)
     if weights is not None and weights.dtype == bool and weights.shape == values.shape:
         values, live = broadcast_together(values, weights)

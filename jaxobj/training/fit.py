@@ -1,32 +1,34 @@
 """A short minibatch loop on the host."""
 
 import time
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any, Generic, NamedTuple
 
 import jax
 import numpy as np
 import optax
 from jax import Array
 
-from jaxobj.inputs.arrays import Tree, is_floating, require_untraced
+from jaxobj.inputs.arrays import is_floating, require_untraced
 from jaxobj.inputs.domains import require_count
-from jaxobj.inputs.progress import progress_bar
-from jaxobj.inputs.trees import for_jit, split_floats, trainable
-from jaxobj.numerics.compiling import jit_as_it_is_now
+from jaxobj.inputs.trees import partition_floats, trainable
+from jaxobj.inputs.types import ObjectiveFunction, Params
 from jaxobj.objectives.batch import is_one_batch
 from jaxobj.objectives.keys import with_fresh_keys
-from jaxobj.objectives.objective import check_batch, penalized
-from jaxobj.training.pairing import as_optimizer, first_state
-from jaxobj.training.steps import ArraySteps, Setup, StreamSteps, Window, first_carry, step
+from jaxobj.objectives.objective import check_batch, keywords_for, penalized
+from jaxobj.progress import progress_bar
+from jaxobj.tracing.compiling import on_device
+from jaxobj.training.accumulate import checked_state
+from jaxobj.training.pairing import as_optimizer
+from jaxobj.training.steps import ArraySteps, Setup, StreamSteps, Window, first_carry, fresh_step
 
 _WINDOW_SECONDS = 0.1
 
 
-class Fit(NamedTuple):
+class Fit(NamedTuple, Generic[Params]):
     """`history` holds the objective's value at each step, before that step's update."""
 
-    params: Tree
+    params: Params
     history: np.ndarray
     state: optax.OptState
 
@@ -38,7 +40,7 @@ class NonFiniteLoss(FloatingPointError):
     """Raised by `fit`. It carries the `step`, counted from 0, the last good `params`, and the `history` before."""
 
     step: int
-    params: Tree
+    params: Any
     history: np.ndarray
 
 
@@ -47,9 +49,9 @@ class InvalidBatch(NonFiniteLoss, ValueError):
 
 
 def fit(
-    objective: Callable[..., Any],
-    params: Tree,
-    data: Any,
+    objective: ObjectiveFunction,
+    params: Params,
+    data: Iterable[object],
     optimizer: optax.GradientTransformation,
     *,
     epochs: int = 1,
@@ -57,11 +59,11 @@ def fit(
     key: Array | None = None,
     model_kwargs: dict[str, Any] | None = None,
     progress: bool = True,
-) -> Fit:
+) -> Fit[Params]:
     """Train the floating-point arrays in `params` with an optax optimizer.
 
     `data` is one batch of arrays, or an iterable of batches. Arrays are moved to the device, shuffled by `key`
-    each epoch, and cut into batches of `batch_size` (32 by default), the last one padded and masked. PRNG keys
+    each epoch, and cut into batches of `batch_size` (32 by default), the last one short. PRNG keys
     in `model_kwargs` are folded with the step number. A non-finite loss raises `NonFiniteLoss`.
 
     >>> import jax.numpy as jnp, jaxobj as jo
@@ -73,8 +75,8 @@ def fit(
     objective, epochs = penalized(objective, None), require_count("epochs", epochs)
     require_untraced("fit", (objective, params, key, model_kwargs), "Loop in Python, or transform your own step.")
     optimizer = as_optimizer(optimizer)
-    floats, rest = split_floats(trainable(params))
-    setup = Setup(objective, rest, for_jit(model_kwargs or {}), optimizer)
+    floats, others = partition_floats(trainable(params))
+    setup = Setup(on_device(objective), others, keywords_for(model_kwargs or {}), optimizer)
     source: ArraySteps | StreamSteps
     if is_one_batch(data):
         size = 32 if batch_size is None else require_count("batch_size", batch_size)
@@ -84,7 +86,7 @@ def fit(
     else:
         source = StreamSteps(setup, data, epochs)
 
-    carry = first_carry(floats, first_state(optimizer, objective.penalty, rest.alone(floats)))
+    carry = first_carry(floats, checked_state(optimizer, objective.penalty, others.as_none().combine(floats)))
     history: list[np.ndarray] = []
     recent: list[Window] = []  # The last window that was finite, then the one being checked.
     with progress_bar(None, source.total, "step", progress) as bar:
@@ -111,7 +113,9 @@ def fit(
         check(pending)
     if not _all_finite(carry.floats) and _all_finite(floats):
         raise _failure(setup, recent, history[:-1], np.append(history[-1], np.nan))
-    trained, _ = with_fresh_keys(rest.join(carry.floats), {}, carry.step)  # So that more training has new randomness.
+    trained, _ = with_fresh_keys(
+        others.combine(carry.floats), {}, carry.step
+    )  # So that more training has new randomness.
     return Fit(trained, np.concatenate(history), carry.state)
 
 
@@ -125,19 +129,19 @@ def _failure(setup: Setup, windows: list[Window], history: list, values: np.ndar
     steps = [(window, i) for window in windows[:-1] for i in range(window.length)]
     steps += [(windows[-1], i) for i in range(bad)]
     carry = good = windows[0].start
-    replay = jit_as_it_is_now(step, setup)
+    replay = fresh_step(setup)
     for window, i in steps:
         good, (carry, _) = carry, replay(carry, window.batch(i))
     if steps:  # If the newest parameters still do well on the batch before, the fault is in the new batch.
         _, value = replay(carry, steps[-1][0].batch(steps[-1][1]))
         good = carry if np.isfinite(value) and _all_finite(carry.floats) else good
 
-    params, before = setup.rest.join(good.floats), np.concatenate([*history, values[:bad]])
+    params, before = setup.others.combine(good.floats), np.concatenate([*history, values[:bad]])
     kind, cause = NonFiniteLoss, "Lower the learning rate." if len(before) else "Look at the initial parameters."
     try:
         if bad < windows[-1].length:
             batch = windows[-1].batch(bad)
-            check_batch(setup.objective, params, batch, setup.kwargs.join([]))
+            check_batch(setup.objective, params, batch, setup.kwargs)
             if not _all_finite(list(filter(is_floating, jax.tree.leaves(batch)))):
                 cause = f"That batch holds NaN or inf: leave it out with mask= in jo.Batch. Already masked? {cause}"
     except ValueError as invalid:

@@ -1,21 +1,20 @@
 """Keep an optimizer from being used where its updates would be wrong."""
 
-import inspect
-import traceback
 from contextvars import ContextVar, copy_context
-from typing import Any
 
-import jax
+import numpy as np
 import optax
+from jax import Array
 
-from jaxobj.inputs.arrays import Tree
+from jaxobj.inputs.types import PyTree
 from jaxobj.penalties.penalty import Penalty
+from jaxobj.training.wrappers import states_in
 
 _LINE_SEARCHES = optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState
 _PENALTY_IN_USE: ContextVar[Penalty] = ContextVar("penalty")  # Reaches an optimizer through whatever wraps it.
 
 
-def as_optimizer(optimizer: Any) -> optax.GradientTransformation:
+def as_optimizer(optimizer: object) -> optax.GradientTransformation:
     if isinstance(optimizer, optax.MultiSteps):
         return optimizer.gradient_transformation()
     if not isinstance(optimizer, optax.GradientTransformation):
@@ -26,22 +25,24 @@ def as_optimizer(optimizer: Any) -> optax.GradientTransformation:
     return optimizer
 
 
-def states_in(state: optax.OptState, kinds: type | tuple[type, ...]) -> list[Any]:
-    """The states of these kinds that an optimizer's state is, or has anywhere inside it."""
-    return [x for x in jax.tree.leaves(state, lambda x: isinstance(x, kinds)) if isinstance(x, kinds)]
+def require_shapes(grads: list[Array], params: list[Array]) -> None:
+    for g, w in zip(grads, params, strict=True):
+        if np.shape(g) != w.shape:
+            raise ValueError(
+                f"A gradient has shape {np.shape(g)}, but its parameter has shape {w.shape}. Pass the gradient of the "
+                "whole objective, and not one for each example."
+            )
 
 
-def is_in_chain() -> bool:
-    """Whether an `optax.chain` is calling. Nothing that a link is given shows that, so this reads the stack."""
-    frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
-    in_optax = [frame.f_code for frame in frames if frame.f_globals.get("__name__", "").startswith("optax.")]
-    return any(code.co_qualname.startswith(("chain.", "named_chain.")) for code in in_optax)
+def is_state_seen() -> bool:
+    """Whether this is inside the `first_state` of a loop or a wrapper of ours."""
+    return _PENALTY_IN_USE.get(None) is not None
 
 
-def first_state(optimizer: optax.GradientTransformation, penalty: Penalty, params: Tree) -> optax.OptState:
+def first_state(optimizer: optax.GradientTransformation, penalty: Penalty, params: PyTree) -> optax.OptState:
     """`optimizer.init(params)`, for a loop or a wrapper that serves an objective with this penalty.
 
-    Raises for a line search, and inside the `first_state` of another penalty.
+    Raises for a line search, for dpsgd, and inside the `first_state` of another penalty.
     """
     in_use = _PENALTY_IN_USE.get(penalty)
     if in_use is not penalty and in_use.effect(params) != penalty.effect(params):
@@ -56,5 +57,10 @@ def first_state(optimizer: optax.GradientTransformation, penalty: Penalty, param
         raise ValueError(
             "This takes a first-order optimizer, such as optax.adam, and not a line search, such as optax.lbfgs. "
             "For L-BFGS on a full batch, use jo.minimize(objective, params, batch)."
+        )
+    if states_in(state, optax.contrib.DifferentiallyPrivateAggregateState):
+        raise ValueError(
+            "dpsgd takes a gradient for each example, but this passes on that of the whole objective. Use it alone, "
+            "in a loop of your own, on jax.vmap(jax.grad(objective), (None, 0))."
         )
     return state

@@ -9,17 +9,19 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import ndtri
 
-from jaxobj.inputs.arrays import Data, leading
+from jaxobj.inputs.arrays import leading
+from jaxobj.inputs.conversion import as_array, require_same_order
 from jaxobj.inputs.domains import FRACTION, require_count
+from jaxobj.inputs.types import AnyArray, ArrayLike
+from jaxobj.losses.classes import at_label, labelled
 from jaxobj.losses.kernel import elementwise, parts
-from jaxobj.losses.rows import at_label, labelled
-from jaxobj.numerics.devices import kept
-from jaxobj.numerics.softmax import softmax
+from jaxobj.numerics.softmax import shift, softmax
 from jaxobj.numerics.sums import total
 from jaxobj.reduction.entries import loss_entries
 from jaxobj.reduction.reduce import reduce_loss
 from jaxobj.reduction.totals import weighted, weighted_mean
-from jaxobj.reduction.weights import entry_weights, weight_total
+from jaxobj.reduction.weighting import entry_weights, weight_total
+from jaxobj.sharding import kept
 
 
 class Reliability(NamedTuple):
@@ -32,7 +34,8 @@ class Reliability(NamedTuple):
 
 @labelled()
 def _confidence(logits: Array, labels: Array) -> tuple[Array, ...]:
-    return (1 / softmax(logits).total[..., 0],)
+    p = softmax(logits)  # The exponential is 1, but not constant, since the peak is held fixed.
+    return ((jnp.exp(shift(logits.max(-1, keepdims=True), p.peak)) / p.total)[..., 0],)
 
 
 @labelled()
@@ -43,22 +46,29 @@ def _correct(logits: Array, labels: Array) -> tuple[Array, ...]:
     return (at_label(labels, choice)[..., 0],)
 
 
-def _entries(logits: Data, labels: Data, mask: Data | None, weight: Data | None) -> tuple[Array, Array, Array | None]:
+def _entries(
+    logits: ArrayLike, labels: ArrayLike, mask: ArrayLike | None, weight: ArrayLike | None
+) -> tuple[Array, Array, AnyArray | None]:
     """Each row's confidence, whether it is correct, and its weight."""
-    if np.ndim(logits) == 1 and np.ndim(labels):
-        raise ValueError("logits need classes on their last axis. For one logit z, pass jnp.stack([0 * z, z], -1).")
+    if np.ndim(as_array("logits", logits)) == 1 and np.ndim(as_array("labels", labels)):
+        raise ValueError(
+            "logits need classes on their last axis. For one logit z, pass jnp.stack([jnp.zeros_like(z), z], -1)."
+        )
+    require_same_order(logits, labels, mask, weight)
     weights = entry_weights(mask, weight)
     return loss_entries(_confidence, logits, labels, weights), loss_entries(_correct, logits, labels, weights), weights
 
 
-def _sum_by_bin(x: Array, confidence: Array, weights: Array | None, bins: int) -> Array:
+def _sum_by_bin(x: Array, confidence: Array, weights: AnyArray | None, bins: int) -> Array:
     index = jnp.clip(jnp.ceil(jnp.nan_to_num(confidence) * bins) - 1, 0, bins - 1).astype(jnp.int32)
     inside = index[None] == leading(jnp.arange(bins, dtype=jnp.int32), index.ndim + 1)
     # A sum per bin, since adding one row at a time into a float32 bin would stall at millions of rows.
     return total(kept(inside, weighted(x, weights)[None], 0), index.ndim)
 
 
-def reliability(logits: Data, labels: Data, bins: int, mask: Data | None, weight: Data | None) -> Reliability:
+def reliability(
+    logits: ArrayLike, labels: ArrayLike, bins: int, mask: ArrayLike | None, weight: ArrayLike | None
+) -> Reliability:
     confidence, correct, weights = _entries(logits, labels, mask, weight)
     count, stated, found = (
         _sum_by_bin(x, confidence, weights, require_count("bins", bins))
@@ -68,11 +78,16 @@ def reliability(logits: Data, labels: Data, bins: int, mask: Data | None, weight
 
 
 def calibration_error(
-    logits: Data, labels: Data, bins: int = 15, *, mask: Data | None = None, weight: Data | None = None
+    logits: ArrayLike,
+    labels: ArrayLike,
+    bins: int = 15,
+    *,
+    mask: ArrayLike | None = None,
+    weight: ArrayLike | None = None,
 ) -> Array:
     """The expected calibration error: |accuracy − confidence| of the top class, averaged over equal-width bins.
 
-    Classes are on the last axis. For one logit z per example, pass `jnp.stack([0 * z, z], -1)`.
+    Classes are on the last axis. For one logit z per example, pass `jnp.stack([jnp.zeros_like(z), z], -1)`.
 
     >>> round(float(calibration_error(jnp.log(jnp.array([[0.9, 0.1]] * 2)), [0, 1])), 4)
     0.4
@@ -81,18 +96,18 @@ def calibration_error(
 
 
 @functools.partial(jax.jit, static_argnums=3)
-def _calibration_error(confidence: Array, correct: Array, weights: Array | None, bins: int) -> Array:
+def _calibration_error(confidence: Array, correct: Array, weights: AnyArray | None, bins: int) -> Array:
     gaps = _sum_by_bin(correct - confidence, confidence, weights, bins)
     return weighted_mean(jnp.abs(gaps).sum(), weight_total(weights, confidence.shape, gaps))
 
 
 def gaussian_coverage(
-    prediction: tuple[Data, Data],
-    target: Data,
+    prediction: tuple[ArrayLike, ArrayLike],
+    target: ArrayLike,
     *,
-    level: Data = 0.95,
-    mask: Data | None = None,
-    weight: Data | None = None,
+    level: ArrayLike = 0.95,
+    mask: ArrayLike | None = None,
+    weight: ArrayLike | None = None,
 ) -> Array:
     """The share of targets inside the central interval of probability `level`, for `(mean, log_scale)`.
 
@@ -100,7 +115,7 @@ def gaussian_coverage(
     0.75
     """
 
-    def covered(prediction: tuple[Data, Data], target: Data) -> Array:
+    def covered(prediction: tuple[ArrayLike, ArrayLike], target: ArrayLike) -> Array:
         return _covered(*prediction, target, level=level)
 
     return reduce_loss(covered, parts(prediction, "mean", "log_scale"), target, mask=mask, weight=weight)

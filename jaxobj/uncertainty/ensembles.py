@@ -7,7 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxobj.inputs.arrays import Data, as_array, is_concrete, promoted
+from jaxobj.inputs.arrays import is_concrete, promoted
+from jaxobj.inputs.conversion import as_array
+from jaxobj.inputs.types import ArrayLike, Numeric
 from jaxobj.losses.kernel import common_shape
 from jaxobj.numerics.softmax import softmax
 from jaxobj.numerics.special import exp_gap, logistic
@@ -29,14 +31,14 @@ class Uncertainty(NamedTuple):
         return f"Uncertainty({means}{f', averaged over {np.shape(self.total)}' if np.ndim(self.total) else ''})"
 
 
-def _members(name: str, x: Data, *axes: str) -> Data:
+def _members(name: str, x: ArrayLike, *axes: str) -> Numeric:
     x = as_array(name, x)
-    if np.ndim(x) < len(axes) or not len(x):
+    if np.ndim(x) < len(axes) or not np.shape(x)[0]:
         raise ValueError(f"{name} has shape {np.shape(x)}, but needs ({', ..., '.join(axes)}). Stack the members.")
     return x
 
 
-def classification_uncertainty(logits: Data) -> Uncertainty:
+def classification_uncertainty(logits: ArrayLike) -> Uncertainty:
     """The entropy of the mean prediction, the members' mean entropy, and their difference, in nats.
 
     `logits` is (members, ..., classes). The difference is found as the mean KL divergence of the members from
@@ -68,7 +70,7 @@ def _classification(logits: Array) -> Uncertainty:
     return _split(entropy(logits), _disagreement(p.probabilities, p.log_probabilities, mean))
 
 
-def multilabel_uncertainty(logits: Data) -> Uncertainty:
+def multilabel_uncertainty(logits: ArrayLike) -> Uncertainty:
     """`classification_uncertainty` for independent labels, summed over them. `logits` is (members, ..., labels).
 
     >>> multilabel_uncertainty([[0.0], [0.0]])
@@ -88,7 +90,7 @@ def _multilabel(logits: Array) -> Uncertainty:
     return _split(multilabel_entropy(logits), yes + no)
 
 
-def regression_uncertainty(means: Data, log_scales: Data) -> Uncertainty:
+def regression_uncertainty(means: ArrayLike, log_scales: ArrayLike) -> Uncertainty:
     """The predictive variance, the members' mean σ², and the variance of their means. Members are on axis 0.
 
     >>> regression_uncertainty([1e6 - 2, 1e6 + 2], [0.0, 0.0])

@@ -3,16 +3,16 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxobj.inputs.arrays import Data
+from jaxobj.inputs.types import ArrayLike
 from jaxobj.losses.binary import sum_over_labels
+from jaxobj.losses.classes import rowwise
 from jaxobj.losses.kernel import elementwise
-from jaxobj.losses.rows import rowwise
 from jaxobj.numerics.softmax import softmax
 from jaxobj.numerics.special import HALF_LOG_2PI, logistic, times
 from jaxobj.numerics.sums import row_sum
 
 
-def entropy(logits: Data) -> Array:
+def entropy(logits: ArrayLike) -> Array:
     """−Σ p_k log p_k over the last axis, where p = softmax(logits). For probabilities, pass `jnp.log(p)`.
 
     >>> round(float(entropy([0.0, 0.0, -jnp.inf])), 4)
@@ -29,7 +29,7 @@ def _entropy(logits: Array) -> tuple[Array, ...]:
     return (p.log_total + mean_behind)[..., 0], p.probabilities * (behind - mean_behind)
 
 
-def multilabel_entropy(logits: Data) -> Array:
+def multilabel_entropy(logits: ArrayLike) -> Array:
     """−Σ (p log p + (1 − p) log(1 − p)) over independent labels on the last axis, where p = 1/(1 + e^−z).
 
     >>> round(float(multilabel_entropy([0.0, 0.0])), 4)
@@ -45,7 +45,7 @@ def _binary_entropy(logits: Array) -> tuple[Array, ...]:
     return p.log_norm + tail, p.signed(-tail * p.larger)
 
 
-def gaussian_entropy(log_scale: Data) -> Array:
+def gaussian_entropy(log_scale: ArrayLike) -> Array:
     """log σ + ½ log 2πe, for each entry.
 
     >>> round(float(gaussian_entropy(0.0)), 4)

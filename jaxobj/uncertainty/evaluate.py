@@ -9,16 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxobj.inputs.arrays import Tree, require_untraced
-from jaxobj.inputs.progress import progress_bar
-from jaxobj.inputs.trees import Rest, for_jit
-from jaxobj.numerics.compiling import jit_as_it_is_now
-from jaxobj.objectives.batch import Batch, is_one_batch, split_rows, with_dead_rows
+from jaxobj.inputs.arrays import require_untraced
+from jaxobj.inputs.types import PyTree
+from jaxobj.objectives.batch import Batch, is_empty, is_one_batch
 from jaxobj.objectives.keys import with_fresh_keys
-from jaxobj.objectives.objective import Objective, batches_for, check_batch, model_loss_of
+from jaxobj.objectives.objective import Objective, batches_for, check_batch, keywords_for, model_loss_of
 from jaxobj.penalties.penalty import Penalty
+from jaxobj.progress import progress_bar
 from jaxobj.reduction.totals import weighted
-from jaxobj.reduction.weights import entry_weights
+from jaxobj.reduction.weighting import entry_weights
+from jaxobj.tracing.compiling import fresh_jit
 
 
 class Evaluation(NamedTuple):
@@ -55,28 +55,17 @@ class _Moments(NamedTuple):
         return _Moments(rows, self.mean + shift, total, self.ww + w @ w, ew, ee)
 
 
-def _per_row(fixed: tuple[Objective, Rest], rows: list[Array], rest: Rest, number: Array) -> Array:
+def _per_row(objective: Objective, params: PyTree, kwargs: dict[str, Any], number: Array, batch: Batch) -> Array:
     """Each row's weighted loss and its weight, as (2, rows)."""
-    objective, (params, kwargs), batch = fixed[0], fixed[1].join([]), rest.join(rows)
     params, kwargs = with_fresh_keys(params, kwargs, number)
     values = model_loss_of(objective, "evaluate").entries(params, batch, kwargs)
     weights = weighted(jnp.ones_like(values), entry_weights(batch.mask, batch.weight))
     return jnp.stack([x.sum(tuple(range(1, values.ndim))).ravel() for x in (values, weights)])
 
 
-def _padded(rows: list[Array], rest: Rest, usual: int) -> tuple[list[Array], Rest]:
-    """Masked copies of rows added up to the usual size or a power of 2, so that few sizes need compiling."""
-    count = len(rows[0])
-    size = usual if usual // 2 < count <= usual else 1 << (count - 1).bit_length()
-    if size == count:
-        return rows, rest
-    index = np.arange(size)
-    return split_rows(with_dead_rows(rest.join([np.asarray(x)[index % count] for x in rows]), index < count))
-
-
-def _results(objective: Objective, params: Tree, batches: Iterable, kwargs: dict[str, Any]) -> Iterator[np.ndarray]:
+def _results(objective: Objective, params: PyTree, batches: Iterable, kwargs: dict[str, Any]) -> Iterator[np.ndarray]:
     """`_per_row` of each batch that has rows. A result is read while the device works on the next."""
-    per_row = jit_as_it_is_now(_per_row, (objective, for_jit((params, kwargs))))
+    per_row = fresh_jit(_per_row, objective, params, kwargs)
 
     def read(batch: Batch, result: Array) -> np.ndarray:
         values = np.asarray(result)
@@ -84,12 +73,10 @@ def _results(objective: Objective, params: Tree, batches: Iterable, kwargs: dict
             check_batch(objective, params, batch, kwargs)
         return values
 
-    pending, usual = None, 0
+    pending = None
     for number, batch in enumerate(batches):
-        rows, rest = split_rows(batch)
-        if len(rows[0]):
-            usual = usual or len(rows[0])
-            result = per_row(*_padded(rows, rest, usual), number)
+        if not is_empty(batch):
+            result = per_row(np.int32(number), batch)
             if pending is not None:
                 yield read(*pending)
             pending = batch, result
@@ -98,7 +85,7 @@ def _results(objective: Objective, params: Tree, batches: Iterable, kwargs: dict
 
 
 def evaluate(
-    objective: Objective, params: Tree, batches: Iterable | Any, *, progress: bool = True, **model_kwargs: Any
+    objective: Objective, params: PyTree, batches: Iterable[object], *, progress: bool = True, **model_kwargs: Any
 ) -> Evaluation:
     """The mean loss Σ w·ℓ / Σ w over one batch or an iterable of them, without the penalty.
 
@@ -115,8 +102,8 @@ def evaluate(
     batches = [batches] if is_one_batch(batches) else batches
     moments = _Moments()
     total = len(batches) if isinstance(batches, Sized) else None
-    with progress_bar(batches_for(objective, batches), total, "batch", progress) as bar:
-        results = _results(objective, params, bar, model_kwargs)
+    with progress_bar(batches_for(objective, batches, model_kwargs), total, "batch", progress) as bar:
+        results = _results(objective, params, bar, keywords_for(model_kwargs))
         while some := list(itertools.islice(results, 32)):
             moments = moments.plus(*np.concatenate(some, 1, dtype=np.float64))
     if not moments.rows:

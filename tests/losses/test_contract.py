@@ -1,6 +1,8 @@
 """What every loss promises, run over the whole table."""
 
 import inspect
+import re
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -8,8 +10,8 @@ import numpy as np
 import pytest
 
 import jaxobj as jo
-from tests.compare import assert_close, assert_lowers_for_accelerators
-from tests.table import TABLE, draw, each_loss, oracle_along, oracle_gradient
+from tests.compare import QUICK, SEVERAL_OPERANDS, assert_close, assert_lowers_for_accelerators
+from tests.table import TABLE, draw, each_loss, hard_inputs, oracle_along, oracle_gradient
 
 
 def summed(case):
@@ -41,7 +43,7 @@ def test_float64_forward_mode_second_order_and_gradient_in_the_target(case, x64)
     def inner(a, b):
         return sum(map(jnp.vdot, jax.tree.leaves(a), jax.tree.leaves(b)))
 
-    @jax.jit
+    @partial(jax.jit, compiler_options=QUICK)
     def derivatives(p, y):
         gradient = jax.grad(lambda p: case.loss(p, y).sum())
 
@@ -64,10 +66,11 @@ def test_float64_forward_mode_second_order_and_gradient_in_the_target(case, x64)
 
 @each_loss
 def test_hard_inputs_keep_their_relative_precision(case):
-    like = jax.tree.flatten(draw(case, 1))
-    p, y = like[1].unflatten(
-        [np.array(x, a.dtype) for x, a in zip(zip(*case.edges, strict=True), like[0], strict=True)]
-    )
+    assert_hard_inputs_keep_their_digits(case)
+
+
+def assert_hard_inputs_keep_their_digits(case):
+    p, y = hard_inputs(case)
     both = jax.vmap(jax.value_and_grad(case.loss))
     # XLA rearranges arithmetic on constants, so the targets go in once as an argument and once closed over.
     (value, gradient), with_constants = jax.jit(lambda p, given: (both(p, given), both(p, y)))(p, y)
@@ -84,11 +87,20 @@ def test_hard_inputs_keep_their_relative_precision(case):
 
 @each_loss
 def test_large_inputs_take_the_fused_path_to_the_same_numbers(case):
+    assert assert_many_rows_agree(case)
+
+
+def assert_many_rows_agree(case):
+    """Returns whether the compiled program has a fused sum."""
     p, y = draw(case, 6)
-    many = jax.tree.map(lambda x: np.repeat(x, 6000, 0), (p, y))
-    value, gradient = jax.jit(jax.value_and_grad(lambda p, y: jo.reduce_loss(case.loss, p, y)))(*many)
+    copies = 6000
+    many = jax.tree.map(lambda x: np.repeat(x, copies, 0), (p, y))
+    lowered = jax.jit(jax.value_and_grad(lambda p, y: jo.reduce_loss(case.loss, p, y))).lower(*many)
+    compiled = lowered.compile()
+    value, gradient = compiled(*many)
     assert_close(value, oracle_along(case, p, y).mean(), atol=1e-6)
-    assert_close(jax.tree.map(lambda g: np.asarray(g)[::6000] * 36000, gradient), oracle_gradient(case, p, y))
+    assert_close(jax.tree.map(lambda g: np.asarray(g)[::copies] * 6 * copies, gradient), oracle_gradient(case, p, y))
+    return re.search(SEVERAL_OPERANDS, lowered.as_text()) and re.search(r"= \(.*\) reduce\(", compiled.as_text())
 
 
 @each_loss
@@ -101,7 +113,7 @@ def test_masked_nan_reaches_no_derivative_under_strict_promotion(case):
     for x in jax.tree.leaves((p, y)):
         x[[0, 2, 3]] = np.nan if x.dtype.kind == "f" else -100
 
-    @jax.jit
+    @partial(jax.jit, compiler_options=QUICK)
     def derivatives(p, y, mask, weight):
         both = jax.value_and_grad(lambda p: jo.reduce_loss(case.loss, p, y, mask=mask, weight=weight))
         return jax.jvp(both, (p,), (p,))
@@ -122,7 +134,7 @@ def test_half_precision_is_computed_in_float32(case):
     p, y = draw(case, 6)
     halves = [jax.tree.map(lambda x, d=dtype: x.astype(d), p) for dtype in (jnp.bfloat16, np.float16)]
     for half, (value, gradient) in zip(
-        halves, jax.jit(lambda hs: [summed(case)(h, y) for h in hs])(halves), strict=True
+        halves, jax.jit(lambda hs: [summed(case)(h, y) for h in hs], compiler_options=QUICK)(halves), strict=True
     ):
         assert value.dtype == np.float32
         assert {g.dtype for g in jax.tree.leaves(gradient)} == {jax.tree.leaves(half)[0].dtype}
@@ -131,14 +143,18 @@ def test_half_precision_is_computed_in_float32(case):
 
 
 @each_loss
-def test_one_trace_serves_new_values_and_bad_ones_give_nan(case):
-    traces = []
+def test_new_values_and_options_are_not_traced_again(case):
+    given = getattr(case.loss, "keywords", {})
+    options = {name: x * 1.01 for name, x in given.items() if x % 1 and (name, x) != ("power", 1.5)}
+    case.loss(*draw(case, 6))
+    with jax.no_tracing():
+        values = case.loss(*draw(case, 6, seed=1), **options)
+    assert np.isfinite(values).all()
 
-    @jax.jit
-    def both(p, y):
-        traces.append(1)
-        return summed(case)(p, y)
 
+@each_loss
+def test_bad_values_give_nan_or_raise(case):
+    both = jax.jit(summed(case))
     with jax.debug_nans():
         assert np.isfinite(both(*draw(case, 6))[0])
     p, y = draw(case, 6, seed=1)
@@ -156,7 +172,6 @@ def test_one_trace_serves_new_values_and_bad_ones_give_nan(case):
             case.loss(p, y)
         with pytest.raises(ValueError, match="mask="):
             jax.jit(lambda p: jo.reduce_loss(case.loss, p, y, mask=np.arange(6) > 0))(p)
-    assert len(traces) == 1
 
 
 @each_loss

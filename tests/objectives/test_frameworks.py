@@ -10,6 +10,7 @@ import pytest
 from sklearn.datasets import load_digits
 
 import jaxobj as jo
+from tests.compare import assert_close
 
 X, Y = load_digits(return_X_y=True)
 BATCH = (X[:256] / 16).astype(np.float32), Y[:256]
@@ -91,6 +92,24 @@ def test_nnx_dropout_is_fresh_at_each_step_and_in_each_chunk():
         assert jo.evaluate(jo.chunked(objective, 1), net, batch, **keywords).standard_error > 0
     first = jo.fit(objective, nnx.Sequential(net.layers[0], nnx.Dropout(0.5, rngs=rngs)), batch, still)
     assert jo.fit(objective, first.params, batch, still).history[0] != first.history[0]
+
+
+@needs_nnx
+def test_nnx_state_under_chunked_moves_or_raises():
+    from flax import nnx
+
+    objective = jo.chunked(jo.objective(lambda net, x: net(x), jo.cross_entropy), 64)
+    rngs = nnx.Rngs(0)
+    net = nnx.Sequential(nnx.Dropout(0.5, rngs=rngs), nnx.Linear(64, 10, rngs=rngs))
+    for step in nnx.value_and_grad(objective), nnx.jit(nnx.value_and_grad(objective)):
+        assert len({float(step(net, BATCH)[0]) for _ in range(3)}) == 3
+    net.eval()
+    assert_close(objective(net, BATCH), optax.softmax_cross_entropy_with_integer_labels(net(BATCH[0]), BATCH[1]).mean())
+    net = nnx.Sequential(net, nnx.BatchNorm(10, rngs=rngs))
+    with pytest.raises(ValueError, match="BatchNorm"):
+        nnx.value_and_grad(objective)(net, BATCH)
+    net.eval()
+    assert objective(net, BATCH) == objective(net, BATCH)
 
 
 @needs_nnx

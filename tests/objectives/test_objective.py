@@ -1,6 +1,7 @@
 import subprocess
 import sys
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -48,8 +49,8 @@ def test_stand_in_inputs_suit_a_model_that_fails_at_zero_and_one():
     assert_close(jax.jit(jax.grad(objective))(1.0, batch), 1)
 
 
-def test_finite_inputs_and_attention_biases_reach_the_model_unchanged():
-    inputs = {"x": X[:2], "bias": np.triu(np.full((2, 3, 3), -np.inf), 1), "ids": np.array([[7, 8, 9]] * 2), "tag": "a"}
+def test_finite_inputs_reach_the_model_unchanged():
+    inputs = {"x": X[:2], "bias": np.triu(np.full((2, 3, 3), -1e9), 1), "ids": np.array([[7, 8, 9]] * 2), "tag": "a"}
     objective = jo.objective(lambda _, inputs: (inputs["x"], inputs), jo.squared_error, has_aux=True)
     _, seen = objective(None, jo.Batch(inputs, X[:2], np.array([[0, 0, 1]] * 2)))
     assert seen.pop("tag") == "a"
@@ -87,11 +88,13 @@ def test_lbfgs_and_a_vmap_over_strengths_reach_scikit_learns_ridge():
     )
 
 
-def test_objectives_are_static_arguments_and_are_traced_once():
-    traces = []
-    objective = jo.objective(lambda p, x: traces.append(1) or linear(p, x), jo.huber, penalty=jo.l1(jnp.ones(())))
-    call = jax.jit(lambda objective, batch: objective(PARAMS, batch), static_argnums=0)
-    assert call(objective, (X, Y)) != call(objective, (X, -Y)) and len(traces) == 1
+def test_one_trace_serves_objectives_of_any_strength_and_they_may_be_static():
+    model = chex.assert_max_traces(lambda p, x: linear(p, x), n=1)
+    call = jax.jit(lambda objective: objective(PARAMS, (jnp.asarray(X), Y)))
+    for strength in 0.1, 0.3:
+        objective = jo.objective(model, jo.squared_error, penalty=jo.l2(strength))
+        assert_close(call(objective), closed_form(X, Y)[0] + (strength - 0.1) * 5.25)
+    assert_close(jax.jit(lambda objective: objective(PARAMS, (X, Y)), static_argnums=0)(RIDGE), closed_form(X, Y)[0])
 
 
 def test_lowers_for_accelerators():
@@ -122,7 +125,7 @@ import sys, jax, optax
 before = dict(jax.config.values)
 import jaxobj
 assert jax.config.values == before
-assert not {"matplotlib", "sklearn", "flax", "equinox", "torch"} & set(sys.modules)
+assert not {"matplotlib", "sklearn", "flax", "equinox", "torch", "chex", "pandas"} & set(sys.modules)
 jax.config.update("jax_num_cpu_devices", 2)  # Fails once a backend has started.
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

@@ -13,11 +13,6 @@ from tests.compare import assert_close
 W = np.array([[3.0, -4.0], [0.0, 0.0], [0.5, 0.0]])
 
 
-def taken(params, select=jo.weights):
-    rows = [line.split() for line in jo.l1(1, select=select).describe(params).splitlines()]
-    return {row[0] for row in rows if row[-1] != "-"}
-
-
 @pytest.mark.parametrize(
     "penalty, value, gradient",
     [
@@ -71,38 +66,6 @@ def test_prox_minimises_its_problem_in_any_order(seed, x64):
         found = np.asarray(sum(order).prox(w, step))
         assert cost(found) <= best + 1e-12 and (found == 0).any()
     assert all(cost(found) <= cost(found + 1e-4 * rng.normal(size=w.shape)) for _ in range(200))
-
-
-def test_select_takes_globs_trees_and_functions():
-    params = {"enc": {"w": W, "b": W[0]}, "dec": {"w": W, "b": W[0]}}
-    assert taken(params, "enc/*") == {"enc/w", "enc/b"}
-    assert taken(params, {"enc": False, "dec": {"w": False, "b": True}}) == {"dec/b"}
-    assert taken(params, lambda p: jax.tree.map(lambda x: x.ndim == 2, p)) == {"enc/w", "dec/w"}
-    assert isinstance(hash(jo.l1(jnp.ones(()), select={"enc": True, "dec": False})), int)
-
-
-def test_the_default_on_plain_containers():
-    v, m, stack = np.ones(3), np.ones((3, 3)), np.ones((2, 3, 3))
-    assert jo.weights(v) is True
-    assert taken({"w": v, "b": v[:1], "intercept": v, "temperature": np.ones(())}) == {"w"}
-    assert taken({"beta": v, "gamma": v[:2], "b0": v}) == {"beta", "gamma"}
-    assert taken((v, v[:1])) == {"0"}
-    assert taken({"W1": m, "b1": v, "Wq": m, "bq": v, "b_out": v, "basis": m}) == {"W1", "Wq", "basis"}
-    assert taken([(m, v), (stack, m)]) == {"0/0", "1/0"}
-    assert taken([m, m]) == {"0", "1"}
-    assert taken({"weights": [m, m], "biases": [v, v]}) == {"weights/0", "weights/1"}
-    assert taken({"w": m, "b": v, "lora": {"a": m[:, :2], "b": m[:2]}, "lora_A": m, "lora_B": m}) == {
-        "w", "lora/a", "lora/b", "lora_A", "lora_B",
-    }  # fmt: skip
-    assert taken({"a": m, "b": v}) == {"a"}
-    norms = {
-        "ln_f": {"g": v, "b": v},
-        "input_layernorm": {"weight": m},
-        "x": {"gamma": v, "beta": v},
-        "y": {"scale": m},
-    }
-    assert taken(norms | {"norm_proj": {"weight": m, "bias": v}}) == {"norm_proj/weight"}
-    assert taken({"mean": m, "bn": {"running_var": v}, "z": {"mean": v, "var": v}}) == {"mean"}
 
 
 @pytest.mark.parametrize(

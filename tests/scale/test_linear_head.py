@@ -86,6 +86,19 @@ def test_an_option_per_token_is_never_misaligned():
     head, smoothing = HEAD._replace(hidden=HEAD.hidden[0]), np.linspace(0, 1, T)
     loss = partial(jo.cross_entropy, label_smoothing=smoothing)
     assert_close(tiled(head, LABELS[0], MASK[0], loss), tiled(head.logits(), LABELS[0], MASK[0], loss))
+    # As many positions as a tile has tokens, which a mask would put in another order.
+    head, labels = HEAD._replace(hidden=np.resize(HEAD.hidden, (2, 256, H))), np.resize(LABELS, (2, 256))
+    smoothing, mask = np.linspace(0, 1, 256), np.resize(MASK, (2, 256))
+    for loss in (
+        partial(jo.cross_entropy, label_smoothing=smoothing),
+        lambda z, y: OPTAX(z, y) * jnp.broadcast_to(smoothing, y.shape),
+    ):
+        with pytest.raises(ValueError, match="part of the target"):
+            tiled(head, labels, mask, loss)
+    found = tiled(
+        head, (labels, smoothing + 0 * labels), mask, lambda z, y: jo.cross_entropy(z, y[0], label_smoothing=y[1])
+    )
+    assert_close(found, tiled(head.logits(), labels, mask, partial(jo.cross_entropy, label_smoothing=smoothing)))
 
 
 def test_vmap_forward_mode_and_hessians():

@@ -5,7 +5,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jaxobj as jo
-from tests.compare import assert_close
+from tests.compare import QUICK, assert_close
 from tests.scale.meshes import assert_gathers_nothing_large, each_axis_type, mesh_of, sharded
 from tests.table import TABLE, draw, each_loss, oracle_along, oracle_gradient
 
@@ -14,7 +14,7 @@ CLASS_LOSSES = {name: case for name, case in TABLE.items() if jax.tree.leaves(dr
 
 def compiled_for(case, args):
     both = jax.value_and_grad(lambda p, y, mask: jo.reduce_loss(case.loss, p, y, mask=mask, reduction="sum"))
-    return jax.jit(both).lower(*args).compile()
+    return jax.jit(both).lower(*args).compile(QUICK)
 
 
 @each_loss

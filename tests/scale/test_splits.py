@@ -72,6 +72,21 @@ def test_chunked_keeps_every_other_derivative():
     assert_close(*(jax.jit(derivatives, static_argnums=0)(f) for f in (chunks, whole)))
 
 
+def test_the_gradient_of_many_chunks_keeps_its_digits():
+    x, line = np.full(10**7, 0.7, np.float32), jo.chunked(jo.objective(jnp.multiply, jo.squared_error), 32)
+    found = jax.jit(jax.value_and_grad(line))(1.0, (x, 0 * x))
+    assert_close(found, (0.49, 0.98), 1e-6)
+    x[5] = np.inf
+    assert jax.jit(jax.grad(line))(1.0, (x[:999], np.zeros(999))) == np.inf
+
+
+def test_minimize_on_chunks_large_enough_to_fuse():
+    x = np.linspace(1, 2, 131072, dtype=np.float32)
+    solution = jo.minimize(jo.chunked(jo.objective(jnp.multiply, jo.squared_error), 65536), 0.0, (x, 3 * x))
+    assert solution.converged
+    assert_close(solution.params, 3)
+
+
 def test_chunked_memory_is_flat():
     network = jo.chunked(jo.objective(lambda p, x: jnp.tanh(x @ p[0]) @ p[1], jo.cross_entropy), 256)
 

@@ -1,5 +1,6 @@
 import time
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,15 +11,15 @@ import jaxobj as jo
 from tests.compare import assert_close
 
 MEAN = jo.objective(lambda w, x: w * x, jo.squared_error)
+LOOKS_UP = jo.objective(lambda w, x, keys: w * x * keys.sum(), jo.squared_error)
 ONES, Y = np.ones(10), np.arange(10.0)
 
 
 def test_each_row_counts_once_an_epoch_and_no_step_is_traced_again():
-    traces = []
-    counter = jo.objective(lambda w, i: traces.append(len(i)) or w[i], lambda p, y: -p * y, reduction="sum")
+    model = chex.assert_max_traces(lambda w, i: w[i], n=2)  # for a full batch, and for the short one
+    counter = jo.objective(model, lambda p, y: -p * y, reduction="sum")
     fit = jo.fit(counter, jnp.zeros(10), (np.arange(10), ONES), optax.sgd(1.0), epochs=700, batch_size=4)
     assert fit.params.tolist() == [700] * 10 and len(fit.history) == 2100
-    assert traces == [4] * 3  # To see if the model has changed, to find the types, and to compile.
 
 
 def test_the_key_shuffles():
@@ -66,6 +67,14 @@ def test_each_step_gets_a_fresh_key(make_key, kind):
     assert len(set(fit.history)) == 5
 
 
+@pytest.mark.parametrize("make_key", [jax.random.key, jax.random.PRNGKey])
+def test_stacked_keys_are_fresh_under_any_name(make_key):
+    noisy = jo.objective(lambda w, x, layers: w + jax.random.normal(layers[2], x.shape), jo.squared_error)
+    keywords = {"layers": jax.random.split(make_key(0), 3)}
+    assert len(set(jo.fit(noisy, 0.0, (ONES, 0 * Y), optax.sgd(0.0), epochs=5, model_kwargs=keywords).history)) == 5
+    assert jo.evaluate(jo.chunked(noisy, 1), 0.0, (ONES, 0 * Y), **keywords).standard_error > 0
+
+
 @pytest.mark.parametrize("bad", [0, 1, 3, 50])
 def test_a_bad_batch_stops_it_with_the_last_good_parameters(bad):
     batches = [(ONES, ONES * (np.nan if i == bad else 1)) for i in range(60)]
@@ -73,6 +82,13 @@ def test_a_bad_batch_stops_it_with_the_last_good_parameters(bad):
         jo.fit(MEAN, 0.0, batches, optax.sgd(0.01))
     assert caught.value.step == len(caught.value.history) == bad
     assert_close(caught.value.params, 1 - 0.98**bad)
+
+
+def test_a_bad_row_is_found_in_a_short_batch():
+    for bad in range(3):
+        with pytest.raises(ValueError, match="labels must be"):
+            data = ONES[:3], np.where(np.arange(3) == bad, 7, 1)
+            jo.fit(jo.objective(jnp.multiply, jo.hinge), 0.0, data, optax.sgd(0.1), batch_size=2)
 
 
 def test_divergence_and_a_last_bad_update():
@@ -100,12 +116,11 @@ def test_a_long_run_shows_a_bar_and_a_short_one_does_not(capsys):
     "objective, data, options, error, message",
     [
         (MEAN, iter([(ONES, Y)]), {"epochs": 2}, ValueError, "spent"),
-        (MEAN, (ONES, Y), {"model_kwargs": {"dropout": jax.random.PRNGKey(0)}}, TypeError, "jax.random.key"),
+        (LOOKS_UP, (ONES, Y), {"model_kwargs": {"keys": np.ones((3, 2), np.uint32)}}, Exception, "another dtype"),
         (MEAN, [], {}, ValueError, "no batches"),
         (MEAN, [(ONES, Y)], {"batch_size": 2}, ValueError, "iterable"),
         (MEAN, (ONES, Y, Y), {}, ValueError, "jo.Batch"),
         (MEAN, ((ONES, Y), (ONES, Y)), {}, ValueError, "one batch or two"),
-        (jo.penalized(lambda w, b: w * b[0].sum(), None), (ONES, Y), {"batch_size": 4}, ValueError, "Padding"),
         (jo.objective(jnp.multiply, jo.hinge), (ONES, Y), {}, ValueError, "labels"),
         (jo.objective(jnp.multiply, jo.hinge), [(ONES, Y)], {}, jo.NonFiniteLoss, "labels must be"),
     ],

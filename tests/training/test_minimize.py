@@ -170,6 +170,16 @@ def test_zeroing_strength_of_a_group_lasso():
     assert_close(jo.zeroing_strength(objective, zeros_for(x, 3), (scale(x), y)), np.linalg.norm(pull, axis=1).max())
 
 
+def test_zeroing_strength_keeps_the_ratio_of_several_terms():
+    def zeroing(penalty):
+        pulled = jo.penalized(lambda p, _: -3 * p["u"].sum() - 8 * p["v"].sum(), penalty)
+        return jo.zeroing_strength(pulled, {"u": jnp.ones(4), "v": jnp.ones(1)}, None)
+
+    assert_close([zeroing(jo.l1(5, select="u") + jo.l1(s, select="v")) for s in (20, 10)], [3, 4])
+    # ‖3 − λ‖ over four entries equals λ at λ = 2.
+    assert_close(zeroing(jo.l1(1, select="u") + jo.group_lasso(1, axis=0, select="u") + jo.l1(8, select="v")), 2)
+
+
 def test_kkt_residual_and_plain_function_penalties():
     objective = jo.penalized(lambda w, t: ((w - t) ** 2).sum() / 2, jo.l1(1.0) + (lambda w: w @ w / 2))
     target = np.array([3, 0.5, -1.5])

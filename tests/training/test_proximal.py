@@ -133,7 +133,7 @@ def test_an_exact_zero_in_any_precision(dtype):
     assert w.dtype == dtype and w.tolist() == [0, 0]
 
 
-@pytest.mark.parametrize("penalty", [jo.l1(0.1), jo.group_lasso(0.1, axis=0)])
+@pytest.mark.parametrize("penalty", [jo.l1(0.1, select="*"), jo.group_lasso(0.1, axis=0, select="*")])
 def test_frozen_weights_stay_put(penalty):
     objective = jo.penalized(SHIFTED.data, penalty)
     params = {"frozen": jnp.array([1e-9, 0, -2]), "free": jnp.array([1e-9, 0, -2])}

@@ -10,16 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxobj.penalties.shrinkage import Shrinkage
-from jaxobj.training.solver.directions import (
-    Memory,
-    direction,
-    fresh_memory,
-    gradient_change,
-    is_vanishing,
-    kink_change,
-    remember,
-)
+from jaxobj.training.solver.directions import Memory, direction, facing, fresh_memory, remember, to_kinks
 from jaxobj.training.solver.problem import Problem
 
 _TRIALS = 40  # in one line search
@@ -62,7 +53,7 @@ def _choose(condition: Array, a: Any, b: Any) -> Any:
 class Descent(NamedTuple):
     problem: Problem
     tolerance: Array | None
-    max_steps: Array
+    max_steps: Array | int
 
     def run(self, w: Array) -> tuple[Point, Array, Array]:
         """The solution or else the best point seen, whether it converged, and the evaluations made."""
@@ -107,23 +98,21 @@ class Descent(NamedTuple):
         passes = state.error <= 1
         done = state.error <= (1 / _PASS if self.tolerance is None else 1)
         point = state.point
-        done &= ~(is_vanishing(self.problem, point.w, point.gradient, state.memory.diagonal) & (point.w != 0)).any()
+        held, step = to_kinks(self.problem, point.w, point.gradient, state.memory.diagonal)
+        done &= ~(held & (step != 0)).any()
         stalled = (state.idle >= jnp.where(passes, _POLISH, _PATIENCE)) | (state.search.trials >= _TRIALS)
         return ~done & ~stalled & (state.steps < self.max_steps) & _is_finite(point)
 
     def _advance(self, state: State) -> State:
         problem, point, search = self.problem, state.point, state.search
         aim = point.w + search.length * search.direction
-        w = problem.each(Shrinkage.stopped_at_zero, point.w, aim)
+        w = problem.each(lambda penalty, *arrays: penalty.stopped(*arrays), point.w, aim)
         trial = Point(w, *problem.value_and_gradient(w))
 
         # The change in value as predicted by the gradient at either end. Where rounding hides the true change,
         # their mean stands in for it, so the search keeps working to the precision of the gradient.
-        kinks = problem.each(kink_change, point.w, w).sum()
-        at_start, at_end = (
-            ((p.gradient - problem.each(Shrinkage.kink_gradient, p.w)) * (w - point.w)).sum() + kinks
-            for p in (point, trial)
-        )
+        before, after = (problem.each(facing, p.w, p.gradient, q.w) for p, q in ((point, trial), (trial, point)))
+        at_start, at_end = ((gradient * (w - point.w)).sum() for gradient in (before, after))
         curvature = jnp.minimum(state.curvature, state.memory.diagonal)
         change = trial.value - point.value
         hidden = jnp.abs(change) <= _PASS * problem.eps * _energy(point, curvature)
@@ -134,8 +123,7 @@ class Descent(NamedTuple):
         over = (search.trials >= 2) & _is_finite(trial) & (change <= 1e-3 * jnp.abs(point.value))
         accepted = (falls & ~could_go_on) | (over & ~falls)
 
-        y = problem.each(gradient_change, point.w, w, trial.gradient - point.gradient)
-        memory = remember(state.memory, w - point.w, y, accepted)
+        memory = remember(state.memory, w - point.w, after - before, accepted)
         point = _choose(accepted, trial, point)
         search = _choose(accepted, self._new_search(point, memory), _narrowed(search, falls, at_start, change))
         best = _choose(_is_finite(trial) & (trial.value <= state.best.value), trial, state.best)

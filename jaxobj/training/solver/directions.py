@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 
-from jaxobj.penalties.shrinkage import Shrinkage, norm, unit
+from jaxobj.penalties.interface import LeafPenalty
 from jaxobj.training.solver.problem import Problem
 
 
@@ -51,40 +51,28 @@ def _newton_step(memory: Memory, free: Array, gradient: Array) -> Array:
     return -(middle + beta @ s)
 
 
-def is_vanishing(problem: Problem, w: Array, gradient: Array, diagonal: Array) -> Array:
-    """Which weights are best at zero, by the diagonal model of the objective."""
+def _best_kink(penalty: LeafPenalty, w: Array, gradient: Array, diagonal: Array) -> Array:
+    best = penalty.prox(w - (gradient - penalty.slope(w)) / diagonal, 1 / diagonal)
+    return jnp.where(penalty.free(best), jnp.inf, best - w)
 
-    def on_leaf(penalty: Shrinkage, w: Array, gradient: Array, diagonal: Array) -> Array:
-        pull = diagonal * w - (gradient - penalty.kink_gradient(w))
-        return (penalty.beyond_kinks(pull) == 0) & bool(penalty.kinks)
 
-    return problem.each(on_leaf, w, gradient, diagonal)
+def to_kinks(problem: Problem, w: Array, gradient: Array, diagonal: Array) -> tuple[Array, Array]:
+    """Which weights are best at a kink, by the diagonal model of the objective, and the step that takes them there."""
+    step = problem.each(_best_kink, w, gradient, diagonal)
+    return step != jnp.inf, step
 
 
 def direction(problem: Problem, memory: Memory, w: Array, gradient: Array) -> Array:
-    """A direction of descent in which weights leave zero only the way that the gradient pulls them."""
+    """A direction of descent in which weights leave a kink only the way that the gradient pulls them."""
     residual = problem.residual(w, gradient)
-    vanishing = is_vanishing(problem, w, gradient, memory.diagonal)
-
+    held, step = to_kinks(problem, w, gradient, memory.diagonal)
     newton, plain = (
-        jnp.where(vanishing, -w, problem.each(Shrinkage.allowed_step, w, d, -residual))
-        for d in (_newton_step(memory, ~vanishing, residual), -residual / memory.diagonal)
+        jnp.where(held, step, problem.each(lambda penalty, *arrays: penalty.allowed(*arrays), w, d, -residual))
+        for d in (_newton_step(memory, ~held, residual), -residual / memory.diagonal)
     )
     return jnp.where((newton * residual).sum() < 0, newton, plain)
 
 
-def kink_change(penalty: Shrinkage, w: Array, moved: Array) -> Array:
-    """Terms that add up to the change in the L1 and group penalties, without cancellation."""
-    slopes = jnp.zeros_like(w)
-    for strength, axes in penalty.kinks:
-        sizes = norm(w, axes) + norm(moved, axes)
-        slopes += strength * (w + moved) / jnp.where(sizes == 0, 1, sizes)
-    return slopes * (moved - w)
-
-
-def gradient_change(penalty: Shrinkage, w: Array, moved: Array, change: Array) -> Array:
-    """The change in the objective's gradient, less its jumps at kinks."""
-    for strength, axes in penalty.kinks:
-        smooth = (norm(w, axes) > 0) & (norm(moved, axes) > 0) & bool(axes)
-        change -= jnp.where(smooth, 0, strength * (unit(moved, axes) - unit(w, axes)))
-    return change
+def facing(penalty: LeafPenalty, w: Array, gradient: Array, other: Array) -> Array:
+    """The objective's gradient at `w`, with each kink's slope taken on the side of `other`."""
+    return jnp.where(penalty.free(w), gradient, gradient + (penalty.slope((w + other) / 2) - penalty.slope(w)))

@@ -1,32 +1,36 @@
 """Solve an objective on a full batch."""
 
-import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxobj.inputs.arrays import Data, Tree, is_concrete, promoted
+from jaxobj.inputs.arrays import is_concrete, promoted
+from jaxobj.inputs.conversion import as_array
 from jaxobj.inputs.domains import NON_NEGATIVE, require_count
-from jaxobj.inputs.trees import Rest, for_jit, split, split_floats, trainable
-from jaxobj.numerics.compiling import jit_as_it_is_now
-from jaxobj.numerics.products import in_full_precision
-from jaxobj.objectives.objective import Objective, batch_for, check_batch, penalized
+from jaxobj.inputs.trees import Others, partition_floats, trainable
+from jaxobj.inputs.types import ArrayLike, ObjectiveFunction, Params, PyTree
+from jaxobj.numerics.cpu import by_platform
+from jaxobj.objectives.model_loss import ModelLoss
+from jaxobj.objectives.objective import Objective, batch_for, check_batch, keywords_for, penalized
+from jaxobj.penalties.kinds import Kind
 from jaxobj.penalties.penalty import Penalty, l1
-from jaxobj.penalties.shrinkage import norm
+from jaxobj.penalties.placed import Placed
+from jaxobj.tracing.compiling import compiled
+from jaxobj.tracing.programs import trace
 from jaxobj.training.solver.descent import Descent
-from jaxobj.training.solver.problem import Problem
+from jaxobj.training.solver.problem import Problem, Smooth, with_penalty
 
 _MAX_STEPS = 20_000
 
 
-class Solution(NamedTuple):
+class Solution(NamedTuple, Generic[Params]):
     """`steps` counts evaluations of the objective. If not `converged`, `params` is the best point seen."""
 
-    params: Tree
+    params: Params
     value: Array
     converged: Array
     steps: Array
@@ -39,21 +43,41 @@ class Solution(NamedTuple):
         return "Solution(<traced>)"
 
 
-def _run(fn: Callable, objective: Callable, params: Tree, batch: Any, kwargs: dict[str, Any], *options: Any) -> Any:
-    """`fn`, compiled, on a user's arguments. The first of its results is NaN if a target or weight is bad."""
-    objective = penalized(objective, None)
-    batch = batch_for(objective, batch)
-    bound = jax.tree_util.Partial(fn, (objective, for_jit((params, batch, kwargs))))
-    results = jit_as_it_is_now(in_full_precision, bound, lambda call, *_: _kkt_residual(*call.args))(*options)
+def _run(
+    fn: Callable, objective: Objective, params: PyTree, batch: object, kwargs: dict[str, Any], *options: Any
+) -> Any:
+    """`fn(smooth, penalty, floats, *options)`, compiled. Its first result is NaN if a target or weight is bad."""
+    batch, kwargs = batch_for(objective, batch, kwargs), keywords_for(kwargs)
+    floats, others = partition_floats(params)
+    floats = [promoted(x)[0] for x in floats]
+    data, cleaned = (
+        objective.data.cleaned_once(batch) if isinstance(objective.data, ModelLoss) else (objective.data, batch)
+    )
+    smooth = Objective(data, Penalty(functions=objective.penalty.functions))
+
+    def value_and_gradient(others: Others, batch: object, kwargs: dict[str, Any], floats: list[Array]) -> tuple:
+        return jax.value_and_grad(lambda xs: smooth.total(smooth.terms(others.combine(xs), batch, **kwargs)))(floats)
+
+    program = trace(value_and_gradient, floats, fixed=(others, cleaned, kwargs))
+    bound = jax.tree_util.Partial(fn, program, objective.penalty.placed(params))
+    results = compiled(_in_full_precision, bound)(floats, *options)
     first = jax.tree.leaves(results)[0]
     if not is_concrete(first) or np.isnan(first):
         check_batch(objective, params, batch, kwargs)
     return results
 
 
+def _in_full_precision(bound: jax.tree_util.Partial, *args: Any) -> Any:
+    """With accelerators kept from rounding the operands of products, which no solver can see through."""
+    program, penalty = bound.args
+    exact = jax.default_matmul_precision("highest")(lambda: bound.func(program.with_full_precision(), penalty, *args))
+    # A CPU never rounds them, and on JAX 0.12 "highest" makes its matrix-vector products up to 12 times slower.
+    return by_platform(cpu=lambda: bound(*args), default=exact)
+
+
 @jax.custom_jvp
-def _not_differentiable(x: Tree) -> Tree:
-    return x
+def _not_differentiable(arrays: list[Array]) -> list[Array]:
+    return [jax.lax.nextafter(x, x) for x in arrays]  # This is x, and has no derivative either.
 
 
 @_not_differentiable.defjvp
@@ -65,14 +89,14 @@ def _refuse(primals: tuple, tangents: tuple) -> tuple:
 
 
 def minimize(
-    objective: Callable[..., Any],
-    params: Tree,
-    batch: Any,
+    objective: ObjectiveFunction,
+    params: Params,
+    batch: object,
     *,
-    tolerance: Data | None = None,
-    max_steps: Data = _MAX_STEPS,
+    tolerance: ArrayLike | None = None,
+    max_steps: ArrayLike = _MAX_STEPS,
     **model_kwargs: Any,
-) -> Solution:
+) -> Solution[Params]:
     """Minimise `objective(params, batch)` from `params`, with exact zeros and no step size to choose.
 
     It has converged when `kkt_residual` is at most `tolerance`. By default it goes on until each parameter's
@@ -84,22 +108,27 @@ def minimize(
     [1.5, 0.0]
     """
     if tolerance is not None:
+        tolerance = as_array("tolerance", tolerance)
         NON_NEGATIVE.require("tolerance", tolerance)
     if is_concrete(max_steps):
         max_steps = min(require_count("max_steps", np.asarray(max_steps)[()]), 2**31 - 1)
     params = trainable(params)
-    value, floats, converged, steps = _run(_solve, objective, params, batch, model_kwargs, tolerance, max_steps)
-    floats, value = _not_differentiable((floats, value))
-    return Solution(split_floats(params)[1].join(floats), value, converged, steps)
+    value, floats, converged, steps = _run(
+        _solve, penalized(objective, None), params, batch, model_kwargs, tolerance, max_steps
+    )
+    value, *floats = _not_differentiable([value, *floats])
+    return Solution(partition_floats(params)[1].combine(floats), value, converged, steps)
 
 
-def _solve(given: tuple[Objective, Rest], tolerance: Array | None, max_steps: Data) -> tuple:
-    problem = Problem(given[0], *given[1].join([]))
+def _solve(
+    smooth: Smooth, penalty: Placed, floats: list[Array], tolerance: Array | None, max_steps: Array | int
+) -> tuple:
+    problem = Problem(smooth, penalty, floats)
     point, converged, steps = Descent(problem, tolerance, max_steps).run(problem.start)
     return point.value, problem.floats(point.w), converged, steps
 
 
-def kkt_residual(objective: Callable[..., Any], params: Tree, batch: Any, **model_kwargs: Any) -> Array:
+def kkt_residual(objective: ObjectiveFunction, params: PyTree, batch: object, **model_kwargs: Any) -> Array:
     """The largest entry of the objective's least subgradient, which is 0 exactly at a stationary point.
 
     For a zero weight that is how far the loss's gradient exceeds the L1 strength. Kinks in the loss, such as
@@ -110,51 +139,58 @@ def kkt_residual(objective: Callable[..., Any], params: Tree, batch: Any, **mode
     >>> float(kkt_residual(lasso, jnp.zeros(1), (1.0, 2.0)))
     3.0
     """
-    return _run(_kkt_residual, objective, trainable(params), batch, model_kwargs)
+    return _run(_kkt_residual, penalized(objective, None), trainable(params), batch, model_kwargs)
 
 
-def _kkt_residual(given: tuple[Objective, Rest]) -> Array:
-    problem = Problem(given[0], *given[1].join([]))
+def _kkt_residual(smooth: Smooth, penalty: Placed, floats: list[Array]) -> Array:
+    problem = Problem(smooth, penalty, floats)
     value, gradient = problem.value_and_gradient(problem.start)
     residual = jnp.abs(problem.residual(problem.start, gradient))
     return jnp.where(jnp.isnan(value) | jnp.isnan(residual).any(), jnp.nan, residual.max())
 
 
-def zeroing_strength(objective: Objective, params: Tree, batch: Any, **model_kwargs: Any) -> Array:
+def zeroing_strength(objective: Objective, params: PyTree, batch: object, **model_kwargs: Any) -> Array:
     """The smallest L1 strength at which every selected weight is zero: where a regularisation path starts.
 
-    It applies to the leaves that the objective's L1 takes, or its group lasso, or else to `jo.weights`. The
-    other parameters, such as an intercept, are fitted first. It is NaN if that fit is not finite.
+    It applies to the leaves that the objective's L1 and group lasso take, or else to `jo.weights`. With several
+    such terms it is the strength of the first, the others keeping their ratio to it. The other parameters, such as
+    an intercept, are fitted first. It is NaN if that fit is not finite.
 
     >>> import jaxobj as jo
     >>> least_squares = jo.objective(lambda w, x: w * x, jo.squared_error)
     >>> round(float(zeroing_strength(least_squares, jnp.zeros(1), (1.0, 2.0))), 4)
     4.0
     """
+    is_smooth = all(summand.kind.is_smooth for summand in penalized(objective, None).penalty.summands)
+    objective = penalized(objective, l1(1.0) if is_smooth else None)
     return _run(_zeroing_strength, objective, trainable(params), batch, model_kwargs)
 
 
-def _zeroing_strength(given: tuple[Objective, Rest]) -> Array:
-    objective, (params, batch, model_kwargs) = given[0], given[1].join([])
-    sparse = [term for term in objective.penalty.terms if term.kind != "l2"]
-    penalties = (Penalty(tuple(sparse)) if sparse else l1(1.0)).per_leaf(params)
-    if any(len(penalty.kinks) > 1 for penalty in penalties):
-        raise ValueError("With L1 and group lasso on one array there is no single strength. Pass one at a time.")
-    ridge = tuple(term for term in objective.penalty.terms if term.kind == "l2")
-    smooth = dataclasses.replace(objective, penalty=Penalty(ridge, objective.penalty.functions))
+def _zeroing_strength(smooth: Smooth, penalty: Placed, floats: list[Array]) -> Array:
+    kinked = penalty.kinked
+    first = kinked.kinds[0].strength
+    ratios = [jnp.where(first == 0, 1, kind.strength / jnp.where(first == 0, 1, first)) for kind in kinked.kinds]
+    unit = Placed(tuple(map(Kind.at, kinked.kinds, ratios)), kinked.places).per_leaf(promoted(*floats))
+    rest = [i for i in range(len(floats)) if i not in unit]
 
-    flags = iter(penalties)
-    chosen, rest = split(params, lambda _: bool(next(flags).kinks))
-    zeros = [jnp.zeros_like(*promoted(w)) for w in chosen]
+    def at_zero(others: list[Array]) -> tuple[Array, list[Array]]:
+        given = dict(zip(rest, others, strict=True))
+        return with_penalty(smooth, penalty.smooth, [given.get(i, jnp.zeros_like(w)) for i, w in enumerate(floats)])
 
-    def value(zeros: list[Array], rest: Rest, batch: Any) -> Array:
-        return smooth.total(smooth.terms(rest.join(zeros), batch, **model_kwargs))
+    def of_others(others: list[Array]) -> tuple[Array, list[Array]]:
+        value, gradient = at_zero(others)
+        return value, [gradient[i] for i in rest]
 
-    if split_floats(rest)[0]:
-        others = penalized(lambda rest, batch: value(zeros, rest, batch), None)
-        fitted = _solve((others, for_jit((rest, batch, {}))), None, _MAX_STEPS)[1]
-        rest = split_floats(rest)[1].join(fitted)
-    gradients = jax.grad(value)(zeros, rest, batch)
-    pulls = [norm(g, penalties[i].axes).max() for i, g in zip(rest.places, gradients, strict=True)]
-    largest = jnp.stack(promoted(*pulls)).max()
-    return largest * (1 + 32 * float(jnp.finfo(largest.dtype).eps))  # So that rounding revives no weight.
+    fitted = _solve(of_others, Placed(), [floats[i] for i in rest], None, _MAX_STEPS)[1] if rest else []
+    pulls = promoted(*at_zero(fitted)[1])
+    info = jnp.finfo(pulls[0].dtype)
+
+    def halve(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+        middle = jnp.sqrt(ends[0]) * jnp.sqrt(ends[1])
+        holds = jnp.stack([~unit[i].residual(0 * pulls[i], pulls[i] / middle).any() for i in unit]).all()
+        return jnp.where(holds, ends[0], middle), jnp.where(holds, middle, ends[1])
+
+    largest = jnp.stack([jnp.abs(pulls[i]).max() for i in unit]).max()
+    low, high = jax.lax.fori_loop(0, info.bits, halve, (largest * 2.0**-40, largest * 2.0**40))
+    high = jnp.where(high < largest * 2.0**40, high, jnp.where(largest > 0, jnp.inf, largest))
+    return high * (1 + 32 * float(info.eps))  # So that rounding revives no weight.

@@ -1,61 +1,60 @@
 """An objective on one batch, as a function of a flat vector."""
 
-import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxobj.inputs.arrays import Tree, promoted
-from jaxobj.inputs.trees import split_floats
-from jaxobj.objectives.model_loss import ModelLoss
-from jaxobj.objectives.objective import Objective
-from jaxobj.penalties.penalty import Penalty
-from jaxobj.penalties.shrinkage import Shrinkage
+from jaxobj.inputs.arrays import promoted
+from jaxobj.penalties.interface import Combined
+from jaxobj.penalties.placed import Placed
 
 _PROBES, _ROUNDS = 8, 12
 
+Smooth = Callable[[list[Array]], tuple[Array, list[Array]]]
+"""The value and gradient of an objective, less the summands of its penalty."""
+
+
+def with_penalty(smooth: Smooth, penalty: Placed, floats: list[Array]) -> tuple[Array, list[Array]]:
+    """The value and gradient of the sum, with the slope at each of the penalty's kinks taken as 0."""
+    value, gradient = smooth(floats)
+    if not penalty.kinds:
+        return value, gradient
+    cost, slopes = jax.value_and_grad(penalty.value)(floats)
+    return jnp.add(*promoted(value, cost)), list(map(jnp.add, gradient, slopes))
+
 
 class Problem:
-    def __init__(self, objective: Objective, params: Tree, batch: Any, kwargs: dict[str, Any]) -> None:
-        floats, self._rest = split_floats(params)
-        if isinstance(objective.data, ModelLoss):
-            data, batch = objective.data.cleaned_once(batch)
-            objective = Objective(data, objective.penalty)
-        self._objective, self._batch, self._kwargs = objective, batch, kwargs
-        self._like = [promoted(x)[0] for x in floats]
-        self.start = jnp.concatenate([x.ravel() for x in promoted(*floats)])
-        self.eps = max(float(jnp.finfo(x.dtype).eps) for x in self._like)
-        penalties = objective.penalty.per_leaf(self._rest.join(promoted(*floats)))
-        self._penalties = [penalties[i] for i in self._rest.places]
+    def __init__(self, smooth: Smooth, penalty: Placed, floats: list[Array]) -> None:
+        self._smooth, self._penalty, self._like = smooth, penalty, floats
+        self.start = self._joined(floats)
+        self.eps = max(float(jnp.finfo(x.dtype).eps) for x in floats)
+        self._kinked = penalty.kinked.per_leaf(promoted(*floats))
+
+    @staticmethod
+    def _joined(floats: list[Array]) -> Array:
+        return jnp.concatenate([x.ravel() for x in promoted(*floats)])
 
     def _pieces(self, w: Array) -> list[Array]:
         pieces = jax.lax.split(w, [x.size for x in self._like])
         return [piece.reshape(x.shape) for piece, x in zip(pieces, self._like, strict=True)]
 
-    def params(self, w: Array) -> Tree:
-        return self._rest.join(self.floats(w))
-
     def floats(self, w: Array) -> list[Array]:
         return [piece.astype(x.dtype) for piece, x in zip(self._pieces(w), self._like, strict=True)]
 
-    def _value(self, objective: Objective, w: Array) -> Array:
-        return objective.total(objective.terms(self.params(w), self._batch, **self._kwargs)).astype(w.dtype)
-
     def value_and_gradient(self, w: Array) -> tuple[Array, Array]:
-        """Of the whole objective, with the slope of each kink of the penalty taken as 0."""
-        return jax.value_and_grad(functools.partial(self._value, self._objective))(w)
+        value, gradient = with_penalty(self._smooth, self._penalty, self.floats(w))
+        return value.astype(w.dtype), self._joined(gradient)
 
     def each(self, fn: Callable[..., Array], *vectors: Array) -> Array:
-        """`fn(penalty, *arrays)` on each leaf's part of the vectors, as a vector."""
-        parts = zip(self._penalties, *map(self._pieces, vectors), strict=True)
-        return jnp.concatenate([jnp.broadcast_to(fn(*part), part[1].shape).ravel() for part in parts])
+        """`fn(penalty, *arrays)` on each leaf's part of the vectors, as a vector. The penalty is the kinked part."""
+        parts = zip(*map(self._pieces, vectors), strict=True)
+        return jnp.concatenate([fn(self._kinked.get(i, Combined()), *part).ravel() for i, part in enumerate(parts)])
 
     def residual(self, w: Array, gradient: Array) -> Array:
-        return self.each(Shrinkage.residual, w, gradient)
+        return self.each(lambda penalty, *arrays: penalty.residual(*arrays), w, gradient)
 
     def curvature(self, w: Array, needed: Array | bool = True) -> Array:
         """About the diagonal of the Hessian, and 0 where there is none.
@@ -63,9 +62,10 @@ class Problem:
         It is the scaling that gives the Hessian's rows unit length (Ruiz's method), from random probes. Unlike
         a direct estimate, that holds up when correlated features differ in scale by many orders.
         """
-        # Without the strengths, a vmap over them does this work once.
-        smooth = Objective(self._objective.data, Penalty(functions=self._objective.penalty.functions))
-        gradient = jax.grad(functools.partial(self._value, smooth))
+
+        def gradient(w: Array) -> Array:  # Without the strengths, a vmap over them does this work once.
+            return self._joined(self._smooth(self.floats(w))[1])
+
         probes = np.random.default_rng(0).choice(np.array([-1, 1], np.int8), (_PROBES, w.size))
 
         def refine(state: tuple) -> tuple:
@@ -78,5 +78,5 @@ class Problem:
 
         start = (0, jnp.ones_like(w), jnp.zeros_like(w, bool), jnp.asarray(needed))
         _, scale, curved, _ = jax.lax.while_loop(lambda s: s[3] & (s[0] < _ROUNDS), refine, start)
-        ridge = self.each(lambda penalty, x: jnp.zeros_like(x) if penalty.l2 is None else 2 * penalty.l2, w)
-        return jnp.where(curved, 1 / (scale * scale), 0) + ridge
+        ridge = jax.grad(lambda w: self._penalty.smooth.value(self.floats(w)))  # Its Hessian is diagonal.
+        return jnp.where(curved, 1 / (scale * scale), 0) + jax.jvp(ridge, (w,), (jnp.ones_like(w),))[1]

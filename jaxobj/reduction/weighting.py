@@ -1,20 +1,23 @@
 """A mask and weights as one array, lined up with the leading axes of a loss."""
 
 import math
+from typing import cast
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxobj.inputs.arrays import Data, as_array, leading, on_host_if_concrete, promoted, working_dtype
+from jaxobj.inputs.arrays import Shaped, leading, on_host_if_concrete, promoted, working_dtype
+from jaxobj.inputs.conversion import as_array
 from jaxobj.inputs.domains import NON_NEGATIVE, Domain, nan_unless
-from jaxobj.numerics.devices import kept
+from jaxobj.inputs.types import AnyArray, ArrayLike
 from jaxobj.numerics.sums import total
+from jaxobj.sharding import kept
 
 _ZERO_OR_ONE = Domain(lambda x: (x == 0) | (x == 1), "boolean, or 0 and 1")
 
 
-def entry_weights(mask: Data | None, weight: Data | None) -> Data | None:
+def entry_weights(mask: ArrayLike | None, weight: ArrayLike | None) -> AnyArray | None:
     """None if there is neither, a boolean mask as it is, and otherwise floats: 0 where masked, NaN if invalid."""
     if mask is None and weight is None:
         return None
@@ -23,7 +26,7 @@ def entry_weights(mask: Data | None, weight: Data | None) -> Data | None:
         return on_host_if_concrete(mask)[1]
     _ZERO_OR_ONE.require("mask", mask, advice=" Pass other numbers as weight=.")
     weight = 1 if weight is None else as_array("weight", weight)
-    dtype = working_dtype(weight, np.float32(0))
+    dtype = working_dtype(weight, np.zeros((), np.float32))
     xp, mask, weight = on_host_if_concrete(mask, weight)
     if xp is np and 0 < float(weight.max(initial=0)) < float(np.finfo(dtype).tiny):
         raise ValueError(f"Every weight is too small for {dtype}, and would count as 0. Divide them by the largest.")
@@ -34,26 +37,26 @@ def entry_weights(mask: Data | None, weight: Data | None) -> Data | None:
         )
     mask, weight = (leading(x, max(mask.ndim, weight.ndim)).astype(dtype) for x in (mask, weight))
     if xp is np:
-        weights: Data = np.where(mask, weight, 0)
+        weights: AnyArray = np.where(mask, weight, 0)
         NON_NEGATIVE.require("weight", weights)
         return weights
     weights = kept((mask != 0) & (weight != 0), weight, 0)  # At weight 0 there is no derivative in the weight.
     return nan_unless(_ZERO_OR_ONE.contains(mask) & NON_NEGATIVE.contains(weights), weights)
 
 
-def is_live(weights: Array) -> Array:
-    return weights if weights.dtype == bool else weights != 0
+def is_live(weights: Shaped) -> Shaped:
+    return weights if weights.dtype == bool else cast(Shaped, weights != 0)
 
 
-def live_rows(weights: Array) -> Array:
-    return is_live(weights).any(tuple(range(1, weights.ndim)))
+def live_rows(weights: AnyArray) -> Array:
+    return jnp.any(is_live(weights), tuple(range(1, weights.ndim)))
 
 
-def lines_up(weights: Array, shape: tuple[int, ...]) -> bool:
+def lines_up(weights: AnyArray, shape: tuple[int, ...]) -> bool:
     return weights.ndim <= len(shape) and all(n in (1, m) for n, m in zip(weights.shape, shape, strict=False))
 
 
-def lined_up(weights: Array, shape: tuple[int, ...]) -> Array:
+def lined_up(weights: Shaped, shape: tuple[int, ...]) -> Shaped | Array:
     """The weights with their axes of length 1 stretched to the leading axes of `shape`."""
     if not lines_up(weights, shape):
         raise ValueError(
@@ -64,7 +67,7 @@ def lined_up(weights: Array, shape: tuple[int, ...]) -> Array:
     return weights if weights.shape == shape[: weights.ndim] else jnp.broadcast_to(weights, shape[: weights.ndim])
 
 
-def weight_total(weights: Array | None, shape: tuple[int, ...], like: Array) -> Array:
+def weight_total(weights: AnyArray | None, shape: tuple[int, ...], like: Array) -> Array:
     """Σ w over the entries of a loss of this shape, in the precision of `like`."""
     if weights is None:
         return jnp.asarray(float(math.prod(shape)), like.dtype)

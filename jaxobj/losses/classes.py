@@ -8,10 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxobj.inputs.arrays import Data, broadcast_together, is_concrete, is_floating, widened
+from jaxobj.inputs.arrays import broadcast_together, is_concrete, is_floating, widened
 from jaxobj.inputs.domains import NON_NEGATIVE, PADDING_ADVICE, Domain
+from jaxobj.inputs.types import Numeric
 from jaxobj.losses.kernel import Formula, Kernel
+from jaxobj.numerics.cpu import with_one_per_row
 from jaxobj.numerics.sums import row_sum, total_and_count
+from jaxobj.sharding import is_sharded
 
 _ABOUT_ONE = Domain(lambda x: abs(x - 1) <= 0.01, "1")  # Wide enough for rows rounded to bfloat16.
 
@@ -20,7 +23,7 @@ def _class_indices(count: int) -> Domain:
     return Domain(lambda y: (y >= 0) & (y < count) & (y == y // 1), f"whole numbers from 0 to {count - 1}")
 
 
-def _rows_of(name: str, logits: Data) -> tuple[int, ...]:
+def _rows_of(name: str, logits: Numeric) -> tuple[int, ...]:
     shape = np.shape(logits)
     if not shape or shape[-1] < 2:
         raise ValueError(
@@ -30,7 +33,7 @@ def _rows_of(name: str, logits: Data) -> tuple[int, ...]:
     return shape[:-1]
 
 
-def _require_labels(logits: Data, labels: Data) -> None:
+def _require_labels(logits: Numeric, labels: Numeric) -> None:
     shape, label_shape = np.shape(logits), np.shape(labels)
     if label_shape == shape[:-1]:
         if is_floating(labels) and shape[-1] > 2 ** (jnp.finfo(labels.dtype).nmant + 1) + 1:
@@ -55,12 +58,12 @@ def _require_labels(logits: Data, labels: Data) -> None:
 
 
 class _Labelled(Kernel):
-    def value_shape(self, data: list[Data]) -> tuple[int, ...]:
+    def value_shape(self, data: list[Numeric]) -> tuple[int, ...]:
         rows = _rows_of(self.names[0], data[0])
         _require_labels(*data)
         return rows
 
-    def prepare(self, data: list[Data], dtype: Any) -> tuple[list[Array], Array]:
+    def prepare(self, data: list[Numeric], dtype: Any) -> tuple[list[Array], Array]:
         logits, labels = jnp.asarray(data[0], dtype), widened(jnp.asarray(data[1]))
         if labels.ndim < logits.ndim:
             labels = labels.astype(jnp.int32) if labels.dtype == bool else labels
@@ -71,7 +74,7 @@ class _Labelled(Kernel):
 
 
 class _Rowwise(Kernel):
-    def value_shape(self, data: list[Data]) -> tuple[int, ...]:
+    def value_shape(self, data: list[Numeric]) -> tuple[int, ...]:
         if np.shape(data[-1]) != np.shape(data[0]):
             raise ValueError(
                 f"{self.names[0]} has shape {np.shape(data[0])} and {self.names[-1]} has shape "
@@ -79,8 +82,8 @@ class _Rowwise(Kernel):
             )
         return _rows_of(self.names[0], data[0])
 
-    def prepare(self, data: list[Data], dtype: Any) -> tuple[list[Array], Array]:
-        return broadcast_together(*(jnp.asarray(x, dtype) for x in data)), jnp.ones(data[0].shape[:-1], bool)
+    def prepare(self, data: list[Numeric], dtype: Any) -> tuple[list[Array], Array]:
+        return broadcast_together(*(jnp.asarray(x, dtype) for x in data)), jnp.ones(np.shape(data[0])[:-1], bool)
 
 
 def labelled(**domains: Domain) -> Callable[[Formula], Kernel]:
@@ -101,30 +104,16 @@ def is_label(scores: Array, labels: Array) -> Array:
     )
 
 
-def _classes_are_sharded(scores: Array) -> bool:
-    """Whether explicit sharding spreads the class axis, which then allows no gather or scatter."""
-    return jax.typeof(scores).sharding.spec[-1] is not None
-
-
 def at_label(scores: Array, labels: Array) -> Array:
     """Each row's score at its class index, keeping the last axis."""
-    if _classes_are_sharded(scores):
+    if is_sharded(scores, -1):
         return row_sum(jnp.where(is_label(scores, labels), scores, 0))
     return jnp.take_along_axis(scores, labels[..., None], -1, mode="clip", wrap_negative_indices=False)
 
 
 def with_label(scores: Array, labels: Array, value: Array) -> Array:
     """The scores with `value` at each row's class index."""
-    # On a CPU, writing one entry of a long row in place beats comparing every index with the label.
-    if scores.shape[-1] < 128 or jax.default_backend() != "cpu" or _classes_are_sharded(scores):
-        return jnp.where(is_label(scores, labels), value, scores)
-
-    def put(row: Array, label: Array, value: Array) -> Array:
-        return row.at[label].set(value[0], wrap_negative_indices=False)
-
-    for _ in range(labels.ndim):
-        put = jax.vmap(put)
-    return put(scores, labels, value)
+    return with_one_per_row(scores, labels, value, is_label)
 
 
 def as_distribution(scores: Array, labels: Array) -> Array:

@@ -1,0 +1,145 @@
+"""Turn one piece of data, as users hold it, into an array.
+
+A library's types are looked up only if it is already imported, since otherwise no object can have them.
+"""
+
+import array
+import collections
+import sys
+from typing import Any, TypeGuard
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxobj.inputs.arrays import is_array, is_concrete
+from jaxobj.inputs.types import AnyArray, ArrayTree, Numeric, PyTree
+
+_PLAIN = frozenset(map(np.dtype, "?bBhHiefd"))  # NumPy types that JAX reads as they are
+_NUMBERS = frozenset(map(np.dtype, "bBhHiIlLefd"))  # A table of only these converts without objects.
+
+
+def is_instance(x: object, module: str, *names: str) -> bool:
+    """Whether `x` has one of these types from a library that jaxobj does not import."""
+    return module in sys.modules and isinstance(x, tuple(getattr(sys.modules[module], name) for name in names))
+
+
+def is_sparse(x: object) -> bool:
+    return is_instance(x, "jax.experimental.sparse", "JAXSparse") or is_instance(
+        x, "scipy.sparse", "sparray", "spmatrix"
+    )
+
+
+def is_plain(x: object) -> TypeGuard[AnyArray]:
+    """Whether this is an array of a usual type, which needs no conversion."""
+    return (type(x) is np.ndarray or isinstance(x, jax.Array)) and x.dtype in _PLAIN
+
+
+def is_array_like(x: object) -> bool:
+    """Whether a leaf of a tree stands for an array."""
+    return hasattr(type(x), "__array__") or isinstance(x, range | array.array | memoryview | collections.deque)
+
+
+def is_list_of_numbers(node: object) -> bool:
+    """Whether this list is data, as against a part of a tree. It may be nested, and have gaps."""
+
+    def holds_numbers(x: object) -> bool:
+        if isinstance(x, list | tuple):
+            return set(map(type, x)) <= {float, int, bool} or all(map(holds_numbers, x))
+        if is_array(x):
+            return not x.ndim and not jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+        return isinstance(x, float | int) or x is None or x is getattr(sys.modules.get("pandas"), "NA", None)
+
+    return isinstance(node, list) and holds_numbers(node) and (not node or any(x is not None for x in node))
+
+
+def as_array(name: str, x: object) -> Numeric:
+    """`x` as an array of real numbers, or a Python number. Concrete values stay concrete under `jit`."""
+    if isinstance(x, tuple):
+        raise TypeError(
+            f"{name} must be one array, but is a {type(x).__name__} of {len(x)} parts. Pass one part, or use "
+            "a loss that takes several, such as gaussian_nll. A LinearHead goes through jo.reduce_loss."
+        )
+    if isinstance(x, float | int) and not isinstance(x, np.generic):
+        return x
+    x = any_array(name, x)
+    if x.dtype not in _PLAIN and not any(jnp.issubdtype(x.dtype, kind) for kind in (jnp.integer, jnp.floating)):
+        raise TypeError(f"{name} must hold real numbers or booleans, but its dtype is {x.dtype}. Convert it.")
+    return x
+
+
+def as_arrays(name: str, tree: PyTree) -> ArrayTree:
+    """`as_array` on each leaf, where a list of numbers counts as one leaf."""
+    return jax.tree.map(lambda x: as_array(name, x), tree, is_leaf=lambda x: is_list_of_numbers(x) or is_sparse(x))
+
+
+def any_array(name: str, x: Any) -> AnyArray:
+    """`x` as an array, of any dtype, that JAX reads without harm."""
+    if is_plain(x) or isinstance(x, jax.Array):
+        return x
+    if isinstance(x, list) and not is_concrete(x):
+        return jnp.asarray(x)
+    if is_sparse(x) or (is_instance(x, "torch", "Tensor") and x.layout != sys.modules["torch"].strided):
+        raise TypeError(
+            f"{name} is a sparse {type(x).__name__}. Make it dense. Only a model's inputs may be sparse, as a "
+            "SciPy matrix or a BCOO."
+        )
+    if isinstance(x, np.ma.MaskedArray) and np.ma.is_masked(x):
+        raise TypeError(f"{name} is a NumPy masked array, whose mask JAX would drop. Pass x.filled() and mask=.")
+    if is_instance(x, "torch", "Tensor"):
+        is_bfloat16 = x.dtype == sys.modules["torch"].bfloat16  # which NumPy lacks
+        x = x.float().numpy(force=True).astype(jnp.bfloat16) if is_bfloat16 else x.numpy(force=True)
+    if is_instance(x, "pandas", "DataFrame") and not _NUMBERS.issuperset(x.dtypes):
+        return _readable(np.column_stack([any_array(f"Column {key!r} of {name}", column) for key, column in x.items()]))
+    return _readable(_numbers(name, x))
+
+
+def _numbers(name: str, x: Any) -> np.ndarray:
+    try:
+        found = np.asarray(x)
+    except ValueError:
+        raise ValueError(f"{name} has rows of different lengths. Pad them to one length, and pass mask=.") from None
+    if found.dtype.kind in "biufc" or jnp.issubdtype(found.dtype, jnp.number):
+        return found
+    if found.dtype.kind in "SUT" or (found.dtype == object and any(isinstance(v, str | bytes) for v in found.flat)):
+        raise TypeError(
+            f"{name} holds text. Leave it out, or encode it as numbers: np.unique(x, return_inverse=True)[1] gives "
+            "class indices, and pandas.get_dummies gives features."
+        )
+    if found.dtype != object:
+        raise TypeError(f"{name} must hold numbers, but its dtype is {found.dtype}. Convert it.")
+    try:
+        missing = sys.modules["pandas"].isna(found) if "pandas" in sys.modules else False
+        return np.where(missing, np.nan, found).astype(float)
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"{name} must be an array of numbers, but is a {type(x).__name__} that does not convert to floats. "
+            + ("Stack its rows, or leave out what is not a number." if found.ndim else "Check the arguments' order.")
+        ) from None
+
+
+def _readable(x: np.ndarray) -> np.ndarray:
+    """In this machine's byte order, and as floats if they are integers that would wrap around in JAX's 32 bits."""
+    x = x.astype(np.float64 if x.dtype.type is np.longdouble else x.dtype.newbyteorder("="), copy=False)
+    if x.dtype.kind in "iu" and x.size:
+        held = np.iinfo(jax.dtypes.canonicalize_dtype(x.dtype))
+        if held.dtype != x.dtype and (x.min() < held.min or x.max() > held.max):
+            return x.astype(np.float64)
+    return x
+
+
+def require_same_order(*trees: PyTree, columns: bool = False) -> None:
+    """Raise for pandas objects with the same labels in different orders, since arrays pair up by position."""
+    seen: list[list[Any]] = [[], []][: 1 + columns]
+    for x in jax.tree.leaves(trees) if "pandas" in sys.modules else ():
+        if isinstance(x, jax.Array | np.ndarray) or not is_instance(x, "pandas", "Series", "DataFrame"):
+            continue
+        for labels, others, axis in zip(x.axes, seen, ("index", "columns"), strict=False):
+            if any(map(labels.equals, others)):
+                continue
+            if any(len(labels) == len(other) and labels.isin(other).all() for other in others):
+                raise ValueError(
+                    f"Two pandas objects have the same labels in their {axis}, in different orders. To pair them by "
+                    f"label, use y.reindex({axis}=x.{axis}). To pair them by position, pass .to_numpy()."
+                )
+            others.append(labels)

@@ -1,0 +1,1 @@
+"""Users' functions as programs: traced once, compared, and compiled only when they have changed."""
