@@ -18,7 +18,7 @@ _ROUNDED = None, (jax.lax.Precision.DEFAULT,) * 2
 
 def _is_array_literal(atom: Any) -> bool:
     """Under `jax_use_simplified_jaxpr_constants`, closed-over arrays are literals."""
-    return isinstance(atom, Literal) and (isinstance(atom.val, jax.Array) or atom.aval.ndim > 0)
+    return isinstance(atom, Literal) and (isinstance(atom.val, jax.Array) or np.ndim(atom.val) > 0)
 
 
 def without_constants(traced: Any) -> tuple[Jaxpr, list[Any]]:
@@ -41,7 +41,7 @@ def _own(x: Any) -> Any:
     return x if isinstance(x, jax.Array | jax.Ref) else np.array(x)
 
 
-def _with_own_literals(equation: JaxprEqn) -> JaxprEqn:
+def _with_own_literals(equation: Any) -> JaxprEqn:
     if not any(map(_is_array_literal, equation.invars)):
         return equation
     return equation.replace(

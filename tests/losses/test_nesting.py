@@ -45,8 +45,8 @@ def test_second_order_in_each_kind_of_loop(case, monkeypatch):
         )
 
     def head(s, inputs):
-        identity = jnp.eye(sum(widths), sum(widths) + 1)
-        return jo.LinearHead(jnp.column_stack(jax.tree.leaves(inputs)), jnp.vstack([identity, s * identity]))
+        hidden = jnp.column_stack(jax.tree.leaves(model(s, inputs)))
+        return jo.LinearHead(hidden, jnp.eye(sum(widths), sum(widths) + 1))
 
     objective = jo.objective(model, case.loss)
 
