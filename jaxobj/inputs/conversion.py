@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxobj.inputs.arrays import is_array, is_concrete
-from jaxobj.inputs.types import AnyArray, ArrayTree, Numeric, PyTree
+from jaxobj.inputs.types import AnyArray, ArrayTree, Numeric, Params, PyTree
 
 _PLAIN = frozenset(map(np.dtype, "?bBhHiefd"))  # NumPy types that JAX reads as they are
 _NUMBERS = frozenset(map(np.dtype, "bBhHiIlLefd"))  # A table of only these converts without objects.
@@ -35,13 +35,10 @@ def is_plain(x: object) -> TypeGuard[AnyArray]:
     return (type(x) is np.ndarray or isinstance(x, jax.Array)) and x.dtype in _PLAIN
 
 
-def is_array_like(x: object) -> bool:
-    """Whether a leaf of a tree stands for an array."""
-    return hasattr(type(x), "__array__") or isinstance(x, range | array.array | memoryview | collections.deque)
-
-
 def is_list_of_numbers(node: object) -> bool:
-    """Whether this list is data, as against a part of a tree. It may be nested, and have gaps."""
+    """Whether this list, or the like, is data and not a part of a tree. It may be nested, and have gaps."""
+    if isinstance(node, range | array.array | memoryview | collections.deque):
+        return True
 
     def holds_numbers(x: object) -> bool:
         if isinstance(x, list | tuple):
@@ -89,9 +86,20 @@ def any_array(name: str, x: Any) -> AnyArray:
     if is_instance(x, "torch", "Tensor"):
         is_bfloat16 = x.dtype == sys.modules["torch"].bfloat16  # which NumPy lacks
         x = x.float().numpy(force=True).astype(jnp.bfloat16) if is_bfloat16 else x.numpy(force=True)
-    if is_instance(x, "pandas", "DataFrame") and not _NUMBERS.issuperset(x.dtypes):
-        return _readable(np.column_stack([any_array(f"Column {key!r} of {name}", column) for key, column in x.items()]))
+    if columns := _columns(x):
+        return _readable(np.column_stack([any_array(f"Column {key!r} of {name}", column) for key, column in columns]))
     return _readable(_numbers(name, x))
+
+
+def _columns(x: Any) -> list[tuple[object, object]]:
+    """Those of a table whose library would turn dates into numbers, or numbers into objects, in converting it whole."""
+    if is_instance(x, "pandas", "DataFrame") and not _NUMBERS.issuperset(x.dtypes):
+        return list(x.items())
+    if is_instance(x, "polars", "DataFrame"):
+        return list(x.to_dict().items())
+    if is_instance(x, "pyarrow", "Table"):
+        return [(key, column.combine_chunks()) for key, column in zip(x.column_names, x.columns, strict=True)]
+    return []
 
 
 def _numbers(name: str, x: Any) -> np.ndarray:
@@ -99,7 +107,7 @@ def _numbers(name: str, x: Any) -> np.ndarray:
         found = np.asarray(x)
     except ValueError:
         raise ValueError(f"{name} has rows of different lengths. Pad them to one length, and pass mask=.") from None
-    if found.dtype.kind in "biufc" or jnp.issubdtype(found.dtype, jnp.number):
+    if found.dtype.kind in "biufc" or (found.dtype.kind == "V" and jnp.issubdtype(found.dtype, jnp.number)):  # bfloat16
         return found
     if found.dtype.kind in "SUT" or (found.dtype == object and any(isinstance(v, str | bytes) for v in found.flat)):
         raise TypeError(
@@ -128,18 +136,34 @@ def _readable(x: np.ndarray) -> np.ndarray:
     return x
 
 
-def require_same_order(*trees: PyTree, columns: bool = False) -> None:
+def require_same_order(*trees: PyTree) -> None:
     """Raise for pandas objects with the same labels in different orders, since arrays pair up by position."""
-    seen: list[list[Any]] = [[], []][: 1 + columns]
+    seen: list[list[Any]] = [[], []]
     for x in jax.tree.leaves(trees) if "pandas" in sys.modules else ():
         if isinstance(x, jax.Array | np.ndarray) or not is_instance(x, "pandas", "Series", "DataFrame"):
             continue
         for labels, others, axis in zip(x.axes, seen, ("index", "columns"), strict=False):
             if any(map(labels.equals, others)):
                 continue
-            if any(len(labels) == len(other) and labels.isin(other).all() for other in others):
+            if any(len(labels) == len(o) and labels.isin(o).all() and o.isin(labels).all() for o in others):
                 raise ValueError(
                     f"Two pandas objects have the same labels in their {axis}, in different orders. To pair them by "
                     f"label, use y.reindex({axis}=x.{axis}). To pair them by position, pass .to_numpy()."
                 )
             others.append(labels)
+
+
+def headers_of(tree: PyTree) -> list[Any]:
+    """The pandas tables in a tree without their rows, for `require_same_order` to hold later ones to."""
+    return [x.iloc[:0] for x in jax.tree.leaves(tree) if is_instance(x, "pandas", "DataFrame")]
+
+
+def in_native_order(tree: Params) -> Params:
+    """With its NumPy arrays in this machine's byte order, which JAX takes for granted once it knows their shapes."""
+
+    def is_swapped(x: object) -> bool:
+        return isinstance(x, np.ndarray) and not x.dtype.isnative
+
+    if not any(map(is_swapped, jax.tree.leaves(tree))):
+        return tree
+    return jax.tree.map(lambda x: _readable(x) if is_swapped(x) else x, tree)

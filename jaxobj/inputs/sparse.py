@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxobj.inputs.conversion import any_array, is_instance
+from jaxobj.inputs.resolution import require_resolved
 
 if TYPE_CHECKING:
     from jax.experimental.sparse import BCOO
@@ -24,7 +25,13 @@ def as_bcoo(name: str, x: Any) -> "BCOO":
     """A sparse matrix as a list of entries, each with its row and column."""
     if is_instance(x, "scipy.sparse", "sparray", "spmatrix"):
         x = x.tocoo()
-        return _bcoo(jnp.asarray(any_array(name, x.data)), jnp.asarray(np.column_stack(x.coords)), x.shape)
+        full = np.flatnonzero(np.bincount(x.coords[-1]) == x.shape[0])  # Any other column holds a 0.
+        if x.ndim == 2 and full.size:
+            require_resolved(f"the full columns of {name}", x.tocsc()[:, full].toarray())
+        # Up to an eighth more entries, out of range and so ignored, let a stream's batches share a few programs.
+        spare = -x.nnz % max(16, 2 ** (int(x.nnz).bit_length() - 4)) if x.nnz else 1
+        indices = np.vstack([np.column_stack(x.coords), np.tile(x.shape, (spare, 1))])
+        return _bcoo(jnp.asarray(np.pad(any_array(name, x.data), (0, spare))), jnp.asarray(indices), x.shape)
     if is_instance(x, "jax.experimental.sparse", "BCSR"):
         x = x.to_bcoo()
     if not is_instance(x, "jax.experimental.sparse", "BCOO"):

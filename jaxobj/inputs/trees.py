@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxobj.inputs.arrays import is_array, is_floating
-from jaxobj.inputs.conversion import any_array
+from jaxobj.inputs.conversion import in_native_order
 from jaxobj.inputs.types import Params, PyTree
 
 
@@ -65,9 +65,9 @@ def trainable(params: Params) -> Params:
                 f"{name} is an integer, so it cannot be trained. Start from a float, such as 0.0, or pass it to "
                 "the model as a keyword argument if it is fixed."
             )
-        return jnp.asarray(x) if type(x) is float else any_array(name, x) if is_floating(x) else x
+        return jnp.asarray(x) if type(x) is float else x
 
     params = jax.tree.map_with_path(converted, params, is_leaf=lambda x: not isinstance(x, dict | list | tuple))
     if not partition_floats(params)[0]:
         raise ValueError("params holds no floating-point array to train. Start from jnp.zeros(...).")
-    return params
+    return in_native_order(params)

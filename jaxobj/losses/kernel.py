@@ -88,7 +88,7 @@ class Kernel:
         raise NotImplementedError
 
     def __call__(self, *data: ArrayLike, **options: ArrayLike) -> Array:
-        require_same_order(*data, *options.values(), columns=True)
+        require_same_order(*data, *options.values())
         arrays = [as_array(name, x) for name, x in zip(self.names, data, strict=True)]
         shape = self.value_shape(arrays)
         for name, x in zip(self.names, arrays, strict=True):

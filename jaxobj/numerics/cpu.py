@@ -8,7 +8,6 @@ with the code that produces them, and is vectorised if only one of them is added
 """
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -127,12 +126,17 @@ def _fused_jvp(axes: tuple[int, ...], primals: tuple, tangents: tuple) -> tuple[
     return (value, count), (tangents[0].sum(axes), jnp.zeros_like(count))
 
 
+def _is_worth_fusing(x: Array) -> bool:
+    # JAX cannot differentiate `reduce` under explicit sharding.
+    return x.size >= _WORTH_FUSING and not any(is_sharded(x, axis) for axis in range(x.ndim))
+
+
 def _blocks(x: Array, kept: int) -> tuple[tuple[int, ...], int]:
     """A shape for x, and how many of its last axes make a block. None do, if fusing would not pay."""
     shape, axis, inner = x.shape, x.ndim, 1
-    if x.size < _WORTH_FUSING:
+    if not _is_worth_fusing(x):
         return shape, 0
-    while axis > kept and inner * shape[axis - 1] <= _BLOCK and not is_sharded(x, axis - 1):
+    while axis > kept and inner * shape[axis - 1] <= _BLOCK:
         axis -= 1
         inner *= shape[axis]
     if axis == kept or inner >= _SHORTEST_BLOCK:
@@ -161,7 +165,7 @@ def sum_and_count(x: Array, flags: Array | None, last: int) -> tuple[Array, Arra
 
 
 def first_axis_sum(x: Array) -> Array:
-    if len(x) > _SHORTEST_BLOCK or math.prod(x.shape) < _WORTH_FUSING or is_sharded(x, 0):
+    if len(x) > _SHORTEST_BLOCK or not _is_worth_fusing(x):
         return x.sum(0)
     return by_platform(x, cpu=lambda x: _fused(x, None, (0,))[0], default=lambda x: x.sum(0))
 

@@ -1,19 +1,18 @@
 """A batch: converting one, counting its rows, and taking some of them. Every function that is given one comes here."""
 
 import dataclasses
-from collections.abc import Mapping, Sized
+from collections.abc import Callable, Mapping, Sized
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
 
-from jaxobj.inputs.arrays import is_array, is_concrete, leading
+from jaxobj.inputs.arrays import is_array, is_concrete, is_floating
 from jaxobj.inputs.conversion import (
     any_array,
     as_array,
     as_arrays,
-    is_array_like,
     is_list_of_numbers,
     is_plain,
     is_sparse,
@@ -36,26 +35,36 @@ class Batch(NamedTuple):
     weight: ArrayLike | None = None
 
 
-def as_batch(given: object, keywords: PyTree = None, *, is_sample: bool = True) -> Batch:
+def as_batch(given: object, beside: PyTree = None, *, is_sample: bool = True) -> Batch:
     """A pair or a `Batch`, as a `Batch` of arrays.
 
-    `keywords` are the model's, whose rows must be in the batch's order. A stream's later batches are not taken as
+    Tables `beside` it, such as the model's keywords, must be in its order. A stream's later batches are not taken as
     a sample of how its columns vary.
     """
     batch = _named(given)
     if all(x is None or is_plain(x) for x in batch) and (not is_sample or np.ndarray not in map(type, batch)):
         return batch
-    require_same_order(batch, keywords)
+    require_same_order(batch, beside)
     mask, weight = (
         x if x is None else as_array(name, x) for name, x in (("mask", batch.mask), ("weight", batch.weight))
     )
     batch = Batch(with_arrays("inputs", batch.inputs), as_arrays("targets", batch.targets), mask, weight)
+    by_row = [x for x in (mask, weight) if is_array(x) and x.ndim]
+    if by_row and len(by_row[0]) > 1:
+        _refuse_hidden_rows(batch[:1], len(by_row[0]), _holds_non_finite)
     if is_sample:
-        live = [np.asarray(x) != 0 for x in (mask, weight) if x is not None and is_concrete(x)]
-        for name, tree in ("inputs", batch.inputs), ("targets", batch.targets):
-            for path, x in jax.tree.leaves_with_path(tree):
-                require_resolved(name + jax.tree_util.keystr(path), x, [leading(flags, 1) for flags in live])
+        live = [np.asarray(x) != 0 for x in by_row if is_concrete(x)]
+        require_resolved("inputs", batch.inputs, live)
+        require_resolved("targets", batch.targets, live)
     return batch
+
+
+def as_given(name: str, tree: PyTree, *, is_sample: bool = True) -> Any:
+    """What is not ours to interpret, a plain function's batch or a model's keywords, with only its arrays converted."""
+    tree = with_arrays(name, tree, lists=False)
+    if is_sample:
+        require_resolved(name, tree)
+    return tree
 
 
 def _named(batch: object) -> Batch:
@@ -77,14 +86,21 @@ def with_arrays(name: str, tree: PyTree, *, lists: bool = True) -> Any:
     """The tree with its tables, tensors, sparse matrices and `lists` of numbers as arrays, and the rest as it is."""
 
     def is_whole(node: object) -> bool:
-        return is_sparse(node) or (lists and is_list_of_numbers(node) and node != [])
+        return is_sparse(node) or (lists and is_list_of_numbers(node) and not (isinstance(node, list) and not node))
 
     def converted(path: tuple, x: object) -> object:
-        if isinstance(x, Array | str | jax.Ref) or not (is_whole(x) or is_array_like(x)):
+        if isinstance(x, Array | str | np.generic | jax.Ref) or not (is_whole(x) or hasattr(type(x), "__array__")):
             return x
         return (as_bcoo if is_sparse(x) else any_array)(name + jax.tree_util.keystr(path), x)
 
-    return jax.tree.map_with_path(converted, tree, is_leaf=is_whole)
+    leaves, structure = jax.tree.flatten_with_path(tree, is_whole)
+    arrays = [converted(*leaf) for leaf in leaves]
+    # Not a copy unless it must be, since a model may change an NNX object in place.
+    return (
+        tree
+        if all(x is given for x, (_, given) in zip(arrays, leaves, strict=True))
+        else jax.tree.unflatten(structure, arrays)
+    )
 
 
 def is_one_batch(data: object) -> bool:
@@ -160,8 +176,13 @@ class Rows:
         return self.others.combine(taken)
 
 
-def _refuse_hidden_rows(data: PyTree, count: int) -> None:
-    """Raise for a container with an item for each row, which would be left whole or cut along another axis."""
+def _holds_non_finite(node: PyTree) -> bool:
+    floats = [x for x in jax.tree.leaves(node) if isinstance(x, float) or is_floating(x)]
+    return is_concrete(floats) and not all(np.isfinite(x).all() for x in floats)
+
+
+def _refuse_hidden_rows(data: PyTree, count: int, matters: Callable[[PyTree], bool] = lambda _: True) -> None:
+    """Raise for a container with an item for each row, which would be cut or masked along another axis, or not at all."""
 
     def hides_rows(node: object) -> bool:
         if node is data or isinstance(node, str) or _has_rows(node) or is_array(node) or not isinstance(node, Sized):
@@ -170,8 +191,9 @@ def _refuse_hidden_rows(data: PyTree, count: int) -> None:
             return isinstance(node, list) and len(node) == count
         return len(node) == count or (isinstance(node, Mapping) and jax.tree_util.all_leaves([node]))
 
-    for node in filter(hides_rows, jax.tree.leaves(data, hides_rows)):
+    for node in filter(matters, filter(hides_rows, jax.tree.leaves(data, hides_rows))):
         raise TypeError(
-            f"The batch holds a {type(node).__name__} that could have an item for each of its {count} rows, and cannot "
-            "be cut. Pass rows as one array, such as np.stack(rows), and several arrays as a tuple or a dict."
+            f"The batch holds a {type(node).__name__} that could have an item for each of its {count} rows, and "
+            "cannot be cut or masked. Pass rows as one array, such as np.stack(rows), and several arrays as a "
+            "tuple or a dict."
         )

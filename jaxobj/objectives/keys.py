@@ -33,7 +33,6 @@ def with_fresh_keys(params: Params, kwargs: dict[str, Any], number: Array) -> tu
     Other keys in `params` are part of the model, and stay as they are.
     """
     is_stream = _is_nnx("RngKey")
-    params = jax.tree.map(lambda x: x, params)
     params = jax.tree.map(lambda x: _folded(x, number) if is_stream(x) else x, params, is_leaf=is_stream)
     return params, _folded(kwargs, number)
 
@@ -69,4 +68,12 @@ def noting_draws(call: Callable[[], _Result], arguments: PyTree) -> tuple[_Resul
 def move_streams_on(arguments: PyTree) -> None:
     """Change each NNX stream in place, as drawing from it would, to a key that no chunk has had."""
     for key in {id(key): key for key in _nnx("RngKey", arguments)}.values():
-        key[...] = _folded(key[...], np.uint32(2**32 - 1))
+        try:
+            key[...] = _folded(key[...], np.uint32(2**32 - 1))
+        except Exception as error:
+            error.add_note(
+                "chunked must move the model's NNX streams on, or each call would repeat the same noise. Pass the "
+                "module as params, through nnx.jit or nnx.grad, or pass a new key as a keyword at each step and "
+                "make nnx.Rngs(key) in the model."
+            )
+            raise

@@ -107,7 +107,7 @@ def _about_the_call(model: Callable, params: PyTree, kwargs: dict[str, Any]) -> 
     """How a model that failed was called, and the usual mistakes that this could show."""
     keywords = "".join(f", {name}=..." for name in kwargs)
     note = f"jaxobj called the model as {function_name(model)}(params, inputs{keywords})."
-    note += " A table reaches it as one array, so pass dict(table) to read columns by name."
+    note += " A table reaches it as one array, so pass a dict of its columns to read them by name."
     if kwargs:
         note += (
             " Other keywords go to the model whole, so what has a value for each row goes in the inputs, as a tuple "

@@ -10,11 +10,11 @@ import numpy as np
 from jax import Array
 
 from jaxobj.inputs.arrays import is_floating, promoted
-from jaxobj.inputs.conversion import require_same_order
+from jaxobj.inputs.conversion import headers_of, in_native_order, require_same_order
 from jaxobj.inputs.domains import require_count
 from jaxobj.inputs.names import function_name
 from jaxobj.inputs.types import Loss, Model, ObjectiveFunction, PenaltyFunction, PyTree
-from jaxobj.objectives.batch import as_batch, with_arrays
+from jaxobj.objectives.batch import as_batch, as_given
 from jaxobj.objectives.model_loss import ModelLoss
 from jaxobj.penalties.penalty import Penalty, as_penalty
 from jaxobj.sharding import varying, varying_axes
@@ -45,8 +45,9 @@ class Objective:
 
     def terms(self, params: PyTree, batch: object, **model_kwargs: Any) -> Terms:
         """The reduced loss, the penalty, the total weight and the model's aux, apart."""
+        params = in_native_order(params)
         if isinstance(self.data, ModelLoss):
-            totals, aux = self.data.totals(params, as_batch(batch, model_kwargs), model_kwargs)
+            totals, aux = self.data.totals(params, as_batch(batch, model_kwargs), keywords_for(model_kwargs))
             totals = totals.across(self.data.axis_name)
             loss, weight = totals.reduced(self.data.reduction), totals.weight
             if self.data.axis_name is not None:
@@ -142,17 +143,17 @@ def model_loss_of(objective: Objective, user: str) -> ModelLoss:
     return objective.data
 
 
-def batch_for(objective: Objective, batch: object, keywords: PyTree = None, *, is_sample: bool = True) -> Any:
+def batch_for(objective: Objective, batch: object, beside: PyTree, *, is_sample: bool = True) -> Any:
     """The batch in a form that `jit` takes unharmed. That of a plain function keeps its structure, lists included."""
     if isinstance(objective.data, ModelLoss):
-        return as_batch(batch, keywords, is_sample=is_sample)
-    require_same_order(batch, keywords)
-    return with_arrays("batch", batch, lists=False)
+        return as_batch(batch, beside, is_sample=is_sample)
+    require_same_order(batch, beside)
+    return as_given("batch", batch, is_sample=is_sample)
 
 
 def keywords_for(model_kwargs: dict[str, Any]) -> dict[str, Any]:
     """The model's keyword arguments, likewise."""
-    return with_arrays("The model's keyword ", model_kwargs, lists=False)
+    return as_given("keywords", model_kwargs)
 
 
 def batches_for(objective: Objective, batches: Iterable, keywords: PyTree) -> Iterator:
@@ -160,8 +161,10 @@ def batches_for(objective: Objective, batches: Iterable, keywords: PyTree) -> It
     if inspect.isroutine(batches):
         raise TypeError(f"The data is the function {function_name(batches)}. Call it, and pass the batches it gives.")
     is_loader = not isinstance(batches, list | tuple)
-    for i, given in enumerate(batches):
-        batch = batch_for(objective, given, keywords, is_sample=i == 0)
+    headers = None
+    for given in batches:
+        batch = batch_for(objective, given, (keywords, headers), is_sample=headers is None)
+        headers = headers_of(given) if headers is None else headers
         yield jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, batch) if is_loader else batch
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxobj.inputs.arrays import is_concrete, is_floating, promoted
-from jaxobj.inputs.conversion import any_array, as_array
+from jaxobj.inputs.conversion import as_array, in_native_order
 from jaxobj.inputs.domains import NON_NEGATIVE
 from jaxobj.inputs.names import function_name
 from jaxobj.inputs.trees import partition_floats
@@ -42,8 +42,7 @@ class Penalty:
     def __call__(self, params: PyTree) -> Array:
         values = [_as_scalar(fn, params) for fn in self.functions]
         if self.summands:
-            floats = [any_array("params", w) for w in partition_floats(params)[0]]
-            values.append(self.placed(params).value(floats))
+            values.append(self.placed(params).value(in_native_order(partition_floats(params)[0])))
         return functools.reduce(jnp.add, promoted(*values)) if values else jnp.zeros((), jnp.float32)
 
     def __add__(self, other: PenaltyFunction | Literal[0]) -> "Penalty":
@@ -103,7 +102,7 @@ class Penalty:
             )
         length, (floats, others) = _scalar("step", step), partition_floats(params)
         for i, penalty in self.placed(params).per_leaf(floats).items():
-            given = any_array("params", floats[i])
+            given = in_native_order(floats[i])
             (w,) = promoted(given)
             floats[i] = penalty.prox(w, non_negative(length, w.dtype)).astype(
                 jax.dtypes.canonicalize_dtype(given.dtype)

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import jax
 import numpy as np
+import optax
 
 from jaxobj.inputs.arrays import is_concrete, is_floating
 from jaxobj.inputs.types import PyTree
@@ -62,13 +63,19 @@ def selected(select: Select, params: PyTree) -> list[bool]:
 
 def _floats_among(flags: list[bool], select: Select, params: PyTree) -> list[bool]:
     chosen = [flag and is_floating(x) for flag, x in zip(flags, jax.tree.leaves(params), strict=True)]
-    if not any(chosen):
+    if not any(chosen) and not _is_part(params):
         paths = [path_of(leaf) or "(the array)" for leaf in leaves_of(params) if is_floating(leaf.value)]
         raise ValueError(
             f"select={name_of(select)} takes none of the parameters, so the penalty would be 0. The "
             f'floating-point arrays are {paths}. Pass a glob that matches some, or select="*" for all.'
         )
     return chosen
+
+
+def _is_part(params: PyTree) -> bool:
+    """Whether this is one part of an `optax.partition`, so that what is selected may be in another."""
+    nodes = jax.tree.leaves(params, lambda x: isinstance(x, optax.MaskedNode))
+    return any(isinstance(x, optax.MaskedNode) for x in nodes)
 
 
 def _spread(flags: PyTree, params: PyTree) -> list[bool]:

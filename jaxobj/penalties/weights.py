@@ -52,17 +52,20 @@ def _is_weight(leaf: Leaf) -> bool | None:
         return "Norm" not in holder.__name__ and name.startswith(("weight", "kernel", "embedding", "lora"))
     if _hides_its_pair(leaf):
         return None
-    if is_floating(kernel := _first_of_pair(leaf)) and (
+    kernel = _first_of_pair(leaf)
+    if is_floating(kernel) and (
         (len(shape) < kernel.ndim and shape[-1] in kernel.shape) or shape == (1,) != kernel.shape
     ):
         return False
-    around = [text.replace("_", "").lower() for text in (owner, name, holder.__name__)]
-    is_beside_weight = any(_unnumbered(key) in (*_WEIGHTS, "weight") for key in leaf.siblings) if name == "b" else False
-    if name in _OTHERS or (name != "kernel" and _NORMS.intersection(around)) or name == "b":
-        is_sure = len(shape) == 1 or (is_beside_weight if name == "b" else not parts[-1].isdigit())
-        return False if is_sure else None
+    if name == "b" and (len(shape) == 1 or {*_WEIGHTS, "weight"}.intersection(map(_unnumbered, leaf.siblings))):
+        return False
+    is_own = not parts[-1].isdigit()  # A list under a name may be a whole network.
+    around = [text.replace("_", "").lower() for text in (owner, name, *(base.__name__ for base in holder.__mro__))]
+    if name in _OTHERS or (name != "kernel" and _NORMS.intersection(around)):
+        return False if is_own or len(shape) == 1 else None
     is_matrix = len(shape) > 1 and (shape[0] > 1 or sum(n > 1 for n in shape) > 1)
-    return name in _WEIGHTS or (is_matrix and name not in _EITHER and "norm" not in "/".join(around)) or None
+    is_plain = name not in _EITHER and not re.search("norm|bias", "/".join(around)) and not re.match("b(_|..?$)", name)
+    return True if (name in _WEIGHTS and (is_own or len(shape) > 1)) or (is_matrix and is_plain) else None
 
 
 def _unnumbered(name: str) -> str:

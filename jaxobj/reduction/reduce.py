@@ -36,7 +36,6 @@ def reduce_loss(
     """
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f'reduction must be "mean", "sum" or "none", but is {reduction!r}.')
-    require_same_order(prediction, target, columns=True)
     require_same_order(prediction, target, mask, weight)
     weights = entry_weights(mask, weight)
     if reduction == "none":

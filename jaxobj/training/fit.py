@@ -15,7 +15,7 @@ from jaxobj.inputs.trees import partition_floats, trainable
 from jaxobj.inputs.types import ObjectiveFunction, Params
 from jaxobj.objectives.batch import is_one_batch
 from jaxobj.objectives.keys import with_fresh_keys
-from jaxobj.objectives.objective import check_batch, keywords_for, penalized
+from jaxobj.objectives.objective import batch_for, check_batch, keywords_for, penalized
 from jaxobj.progress import progress_bar
 from jaxobj.tracing.compiling import on_device
 from jaxobj.training.accumulate import checked_state
@@ -80,11 +80,13 @@ def fit(
     source: ArraySteps | StreamSteps
     if is_one_batch(data):
         size = 32 if batch_size is None else require_count("batch_size", batch_size)
-        source = ArraySteps(setup, data, epochs, size, jax.random.key(0) if key is None else key)
+        source = ArraySteps(
+            setup, batch_for(objective, data, model_kwargs), epochs, size, jax.random.key(0) if key is None else key
+        )
     elif batch_size is not None:
         raise ValueError("batch_size cuts up arrays, but data is an iterable of batches. Leave it out.")
     else:
-        source = StreamSteps(setup, data, epochs)
+        source = StreamSteps(setup, data, epochs, model_kwargs)
 
     carry = first_carry(floats, checked_state(optimizer, objective.penalty, others.as_none().combine(floats)))
     history: list[np.ndarray] = []

@@ -17,7 +17,7 @@ from jaxobj.inputs.types import PyTree
 from jaxobj.objectives.batch import Rows, with_arrays
 from jaxobj.objectives.keys import with_fresh_keys
 from jaxobj.objectives.model_loss import ModelLoss
-from jaxobj.objectives.objective import Objective, Terms, batch_for, batches_for, model_loss_of
+from jaxobj.objectives.objective import Objective, Terms, batches_for, model_loss_of
 from jaxobj.reduction.totals import weighted_mean
 from jaxobj.tracing.compiling import compiled, fresh_jit
 from jaxobj.tracing.programs import Program, trace
@@ -91,7 +91,7 @@ def fresh_step(setup: Setup) -> Callable[..., tuple[Carry, Array]]:
 class StreamSteps:
     longest = 32  # Batches are kept until their window has been checked.
 
-    def __init__(self, setup: Setup, batches: Iterable, epochs: int) -> None:
+    def __init__(self, setup: Setup, batches: Iterable, epochs: int, keywords: PyTree) -> None:
         if epochs > 1 and isinstance(batches, Iterator):
             raise ValueError(
                 f"data is an iterator, which is spent after one of the {epochs} epochs. Pass a list or a data "
@@ -99,7 +99,7 @@ class StreamSteps:
             )
         self.total = epochs * len(batches) if isinstance(batches, Sized) else None
         self._step = fresh_step(setup)
-        passes = (batches_for(setup.objective, batches, setup.kwargs) for _ in range(epochs))
+        passes = (batches_for(setup.objective, batches, keywords) for _ in range(epochs))
         self._stream = itertools.chain.from_iterable(passes)
 
     def send(self, start: Carry, length: int) -> tuple[Carry, Window] | None:
@@ -155,8 +155,7 @@ def _dtypes(tree: PyTree) -> list[Any]:
 class ArraySteps:
     longest = 1024
 
-    def __init__(self, setup: Setup, data: object, epochs: int, size: int, key: Array) -> None:
-        batch = batch_for(setup.objective, data, setup.kwargs)
+    def __init__(self, setup: Setup, batch: PyTree, epochs: int, size: int, key: Array) -> None:
         rows = Rows.of(batch if isinstance(setup.objective.data, ModelLoss) else with_arrays("data", batch), size)
         self._setup, self._size = setup, min(size, max(rows.count, 1))
         self._rows, self._per_epoch = rows.ready_for(self._size), -(-rows.count // self._size)

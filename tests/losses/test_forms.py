@@ -96,5 +96,4 @@ class TestWithoutRules:
             assert_close(gradient, f32(exact), 5e-5, 1e-7)
 
     def test_minimize_still_has_no_derivative(self):
-        with pytest.raises(NotImplementedError):
-            jax.make_jaxpr(jax.jacfwd(lambda t: jo.minimize(lambda w, _: (w - t) ** 2, 1.0, None).params))(1.0)
+        assert np.isnan(jax.jacfwd(lambda t: jo.minimize(lambda w, _: (w - t) ** 2, 3.0, None).params)(1.0))

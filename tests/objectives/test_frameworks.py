@@ -103,6 +103,8 @@ def test_nnx_state_under_chunked_moves_or_raises():
     net = nnx.Sequential(nnx.Dropout(0.5, rngs=rngs), nnx.Linear(64, 10, rngs=rngs))
     for step in nnx.value_and_grad(objective), nnx.jit(nnx.value_and_grad(objective)):
         assert len({float(step(net, BATCH)[0]) for _ in range(3)}) == 3
+    with pytest.raises(Exception, match="repeat the same noise"):
+        jax.jit(lambda batch: objective(net, batch))(BATCH)
     net.eval()
     assert_close(objective(net, BATCH), optax.softmax_cross_entropy_with_integer_labels(net(BATCH[0]), BATCH[1]).mean())
     net = nnx.Sequential(net, nnx.BatchNorm(10, rngs=rngs))
@@ -169,6 +171,10 @@ def test_equinox_stacks_and_whole_modules():
     def block(key):
         return [eqx.nn.Conv2d(2, 3, 3, key=key), eqx.nn.LayerNorm((3, 3)), eqx.nn.GRUCell(2, 2, key=key)]
 
+    class Own(eqx.nn.LayerNorm):
+        pass
+
+    assert taken([Own((3, 3)), eqx.nn.Linear(3, 1, key=KEY)]) == {"1/weight"}
     assert taken(eqx.filter_vmap(block)(jax.random.split(KEY, 2))) == {"0/weight", "2/weight_ih", "2/weight_hh"}
     mlp = eqx.nn.MLP(64, 10, 8, 1, key=KEY)
     assert jo.l1(1, select=jo.weights(mlp))(mlp) == jo.l1(1)(mlp)

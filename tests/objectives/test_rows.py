@@ -2,13 +2,17 @@
 
 import array
 import collections
+import datetime
 import tracemalloc
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pandas as pd
+import polars
+import pyarrow
 import pytest
 import scipy.sparse
 from jax.experimental import sparse
@@ -67,6 +71,14 @@ def test_every_function_finds_the_same(name):
         assert_close(jo.fit(LINEAR, W, batch, optax.sgd(0.5), epochs=60, batch_size=size).params, TRUE)
 
 
+@pytest.mark.parametrize("make", [polars.DataFrame, pyarrow.table])
+def test_other_libraries_tables(make):
+    table = make({"a": [None, 1.0, 2], "b": [True, False, True], "c": [0, 1, 2]})
+    assert_close(jax.grad(LINEAR)(W, jo.Batch(table, np.zeros(3), [0, 1, 1])), np.array([12, 5, 12]))
+    with pytest.raises(TypeError, match="'day'"):
+        LINEAR(W[:2], (make({"a": [1.0], "day": [datetime.date(2020, 1, 1)]}), np.zeros(1)))
+
+
 def test_pytorch_tensors():
     torch = pytest.importorskip("torch")
     x = torch.tensor(SPOILT, dtype=torch.bfloat16, requires_grad=True)
@@ -91,6 +103,7 @@ def test_big_endian_arrays_anywhere():
         assert jo.reduce_loss(optax.squared_error, one, three, weight=three, reduction="sum") == 12
         assert jo.fit(scaled, one, (one, one), STILL, model_kwargs={"k": three}).history[0] == 5
         assert jo.evaluate(scaled, one, (one, one), k=three).mean == 4
+        assert scaled(one, (jnp.ones(1), one), k=three) == 5
 
 
 def test_sparse_rows_of_any_length_are_shuffled_as_dense_ones_in_little_memory():
@@ -104,6 +117,16 @@ def test_sparse_rows_of_any_length_are_shuffled_as_dense_ones_in_little_memory()
     tracemalloc.stop()
     assert_close((found.params[:3], found.history), dense[:2])
     assert peak < 50 * 10**6
+
+
+def test_a_stream_of_sparse_batches_needs_few_programs():
+    model = chex.assert_max_traces(lambda w, x: x @ w, n=2)
+    batches = [(scipy.sparse.csr_array(X * (np.arange(30) < n)[:, None]), 0 * Y) for n in range(1, 31)]
+    assert_close(jo.evaluate(jo.objective(model, jo.squared_error), W, batches).mean, 15.5 / 30)
+    assert jo.fit(LINEAR, W, (scipy.sparse.csr_array((30, 3)), 0 * Y + 2), STILL, batch_size=16).history.tolist() == [
+        4,
+        4,
+    ]
 
 
 def test_a_keyword_for_each_row_stays_in_step_or_raises():
@@ -167,6 +190,10 @@ COLUMN, TIMES = pd.Series([1.0, 2, 3, 4]), np.linspace(1e9, 1e9 + 10, 4)
         ((COLUMN, COLUMN[::-1]), "different orders"),
         (jo.Batch({"a": COLUMN}, COLUMN, weight=COLUMN[::-1]), "different orders"),
         ((TIMES, COLUMN), "Centre it.*x64"),
+        ((TIMES.reshape(2, 2), np.ones((2, 2))), "Centre it"),
+        ((scipy.sparse.csr_array(TIMES[:, None]), COLUMN), "Centre it"),
+        ((np.arange(4).astype("m8[s]"), COLUMN), "timedelta"),
+        (jo.Batch(tuple(COLUMN.where(COLUMN > 1)), COLUMN, COLUMN > 1), "np.stack"),
         ((COLUMN, TIMES), "targets runs only"),
         ((TIMES.astype(int), COLUMN), "Centre it"),
         (jo.Batch(np.c_[COLUMN, [0, *TIMES[1:]]], COLUMN, COLUMN > 1), "Column 1 of inputs"),
@@ -186,6 +213,8 @@ def test_every_function_refuses_the_same(batch, message):
 
 def test_what_only_looks_like_those_is_taken():
     assert SLOPE(1.0, (COLUMN, pd.Series([1.0, 2, 3, 4], [9, 7, 8, 6]))) == 0
+    labels = pd.Series([0, 1, 1, 1])
+    assert_close(SLOPE(0.0, jo.Batch(COLUMN, labels, weight=(1 / labels.value_counts())[labels])), 0.5)
     for x in np.full(4, 1e9 + 0.1), np.arange(2000, 2004), 1 - np.logspace(-12, -9, 4), 3 + np.arange(4) * 4e-16:
         assert SLOPE(0.0, (x, np.ones(4))) == 1
     with jax.enable_x64():
@@ -199,6 +228,11 @@ def test_what_only_looks_like_those_is_taken():
         (lambda: jo.reduce_loss(jo.huber, COLUMN, COLUMN, mask=COLUMN[::-1] > 1), "index"),
         (lambda: jo.huber(pd.DataFrame(X), pd.DataFrame(X)[[2, 1, 0]]), "columns"),
         (lambda: jo.minimize(SLOPE, 1.0, (COLUMN, COLUMN), offset=COLUMN[::-1]), "index"),
+        (lambda: jo.evaluate(LINEAR, W, [(pd.DataFrame(X)[order], Y) for order in ([0, 1, 2], [2, 1, 0])]), "columns"),
+        (lambda: jo.fit(SLOPE, 1.0, (COLUMN, COLUMN), STILL, model_kwargs={"offset": COLUMN[::-1]}), "index"),
+        (lambda: jo.minimize(SLOPE, 1.0, (COLUMN, COLUMN), time=TIMES), "Centre it"),
+        (lambda: jo.minimize(lambda w, batch: w * batch.sum(), 1.0, TIMES), "Centre it"),
+        (lambda: LINEAR(W, jo.Batch(list(SPOILT), Y, MASK)), "np.stack"),
         (lambda: jo.chunked(LINEAR, 2)(W, (scipy.sparse.csr_array(X), Y)), "cannot cut a sparse"),
         (lambda: jo.fit(LINEAR, W, (list(X), Y), STILL), "np.stack"),
         (lambda: jo.fit(LINEAR, W, (list(np.eye(3)), TRUE), STILL, batch_size=2), "a list that could have"),
@@ -211,7 +245,7 @@ def test_what_only_looks_like_those_is_taken():
         ),
         (
             lambda: jo.objective(lambda w, x: w * x["a"], jo.huber)(1.0, (COLUMN.to_frame("a"), COLUMN)),
-            r"dict\(table\)",
+            "dict of its columns",
         ),
     ],
 )

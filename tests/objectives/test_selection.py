@@ -54,7 +54,18 @@ def test_the_default_knows(params, expected):
     "name, array",
     [(name, v) for name in ("b_age", "price_offset", "running_cost", "const", "beta0", "cutpoints", "log_sigma")]
     + [("downsample.1.weight", v), ("bq", v)]
-    + [("gamma", m), ("input_layernorm.weight", m), ("lora.b", m), ("row", m[:1]), ("scale.0", m), ("[odd]", v)],
+    + [
+        ("gamma", m),
+        ("bh", m[:, :1]),
+        ("b_out", m),
+        ("w.1", v),
+        ("pos_bias", m),
+        ("input_layernorm.weight", m),
+        ("lora.b", m),
+        ("row", m[:1]),
+        ("scale.0", m),
+        ("[odd]", v),
+    ],
 )
 def test_the_default_asks_and_shows_what_to_write(name, array):
     params = {"dense": {"kernel": m, "bias": v}, name: array}

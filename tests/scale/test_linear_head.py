@@ -10,7 +10,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jaxobj as jo
-from tests.compare import assert_close, assert_lowers_for_accelerators
+from tests.compare import QUICK, assert_close, assert_lowers_for_accelerators
 from tests.scale.meshes import assert_gathers_nothing_large, each_axis_type, mesh_of, sharded
 
 rng = np.random.default_rng(0)
@@ -180,6 +180,18 @@ def test_sharded(axis_type, axis):
     assert_close(found, jax.value_and_grad(by_hand)(HEAD))
     assert_gathers_nothing_large(compiled, H * V if axis == "tokens" else 256 * H)
     assert axis != "tokens" or "all-gather" not in compiled.as_text()
+
+
+@each_axis_type
+@pytest.mark.parametrize("size", [None, 4])
+def test_second_derivatives_on_sharded_tokens(axis_type, size):
+    objective = jo.objective(lambda s, x: jo.LinearHead(x, s * HEAD.kernel, HEAD.bias), jo.cross_entropy)
+    twice = jax.grad(jax.grad(jo.chunked(objective, size) if size else objective))
+    with jax.set_mesh(mesh_of(axis_type)):
+        found = jax.jit(twice, compiler_options=QUICK)(
+            1.0, sharded(jo.Batch(PADDED[0].hidden, PADDED[1], MASK), P("d"))
+        )
+    assert_close(found, jax.grad(jax.grad(lambda s: by_hand(HEAD._replace(kernel=s * HEAD.kernel))))(1.0), 1e-4)
 
 
 @pytest.mark.parametrize("closes_over", [False, True])

@@ -23,6 +23,7 @@ LABELS = {"w": "sparse", "b": "rest"}
 HARMLESS = {
     "inject_hyperparams": optax.inject_hyperparams(lambda rate: jo.proximal(optax.sgd(rate), LASSO))(0.1),
     "partition": optax.partition({"sparse": SPARSE, "rest": SGD}, LABELS),
+    "partition, with proximal in each part": optax.partition({"sparse": SPARSE, "rest": SPARSE}, LABELS),
     "masked": optax.masked(SPARSE, {"w": True, "b": True}),
     "selective_transform": optax.selective_transform(SPARSE, freeze_mask={"w": False, "b": False}),
     "apply_if_finite": optax.apply_if_finite(SPARSE, 1),

@@ -56,7 +56,11 @@ def _run(
     smooth = Objective(data, Penalty(functions=objective.penalty.functions))
 
     def value_and_gradient(others: Others, batch: object, kwargs: dict[str, Any], floats: list[Array]) -> tuple:
-        return jax.value_and_grad(lambda xs: smooth.total(smooth.terms(others.combine(xs), batch, **kwargs)))(floats)
+        def value(floats: list[Array]) -> Array:
+            keywords = jax.tree.map(lambda x: x, kwargs)  # A copy, whose NNX streams the model may draw from.
+            return smooth.total(smooth.terms(others.combine(floats), batch, **keywords))
+
+        return jax.value_and_grad(value)(floats)
 
     program = trace(value_and_gradient, floats, fixed=(others, cleaned, kwargs))
     bound = jax.tree_util.Partial(fn, program, objective.penalty.placed(params))
@@ -76,8 +80,10 @@ def _in_full_precision(bound: jax.tree_util.Partial, *args: Any) -> Any:
 
 
 @jax.custom_jvp
+@jax.jit
 def _not_differentiable(arrays: list[Array]) -> list[Array]:
-    return [jax.lax.nextafter(x, x) for x in arrays]  # This is x, and has no derivative either.
+    """The arrays. If JAX drops the rule that raises, the square root of 0 makes each derivative NaN."""
+    return [x + 0 * jnp.sqrt(jnp.where(jnp.isfinite(x), x - jax.lax.stop_gradient(x), 0)) for x in arrays]
 
 
 @_not_differentiable.defjvp
