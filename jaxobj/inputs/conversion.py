@@ -32,7 +32,9 @@ def is_sparse(x: object) -> bool:
 
 def is_plain(x: object) -> TypeGuard[AnyArray]:
     """Whether this is an array of a usual type, which needs no conversion."""
-    return (type(x) is np.ndarray or isinstance(x, jax.Array)) and x.dtype in _PLAIN
+    if type(x) is np.ndarray:
+        return x.dtype in _PLAIN or (x.dtype == np.int64 and not _would_wrap(x))
+    return isinstance(x, jax.Array) and x.dtype in _PLAIN
 
 
 def is_list_of_numbers(node: object) -> bool:
@@ -129,11 +131,12 @@ def _numbers(name: str, x: Any) -> np.ndarray:
 def _readable(x: np.ndarray) -> np.ndarray:
     """In this machine's byte order, and as floats if they are integers that would wrap around in JAX's 32 bits."""
     x = x.astype(np.float64 if x.dtype.type is np.longdouble else x.dtype.newbyteorder("="), copy=False)
-    if x.dtype.kind in "iu" and x.size:
-        held = np.iinfo(jax.dtypes.canonicalize_dtype(x.dtype))
-        if held.dtype != x.dtype and (x.min() < held.min or x.max() > held.max):
-            return x.astype(np.float64)
-    return x
+    return x.astype(np.float64) if x.dtype.kind in "iu" and _would_wrap(x) else x
+
+
+def _would_wrap(x: np.ndarray) -> bool:
+    held = jax.dtypes.canonicalize_dtype(x.dtype)
+    return held != x.dtype and bool((x.astype(held) != x).any())
 
 
 def require_same_order(*trees: PyTree) -> None:

@@ -42,7 +42,8 @@ def as_batch(given: object, beside: PyTree = None, *, is_sample: bool = True) ->
     a sample of how its columns vary.
     """
     batch = _named(given)
-    if all(x is None or is_plain(x) for x in batch) and (not is_sample or np.ndarray not in map(type, batch)):
+    # Most batches need nothing, and a loop over small ones spends much of its time here.
+    if all(x is None or ((not is_sample or type(x) is not np.ndarray) and is_plain(x)) for x in batch):
         return batch
     require_same_order(batch, beside)
     mask, weight = (
@@ -182,7 +183,7 @@ def _holds_non_finite(node: PyTree) -> bool:
 
 
 def _refuse_hidden_rows(data: PyTree, count: int, matters: Callable[[PyTree], bool] = lambda _: True) -> None:
-    """Raise for a container with an item for each row, which would be cut or masked along another axis, or not at all."""
+    """Raise for a container with an item for each row, which would not be cut or masked by its items."""
 
     def hides_rows(node: object) -> bool:
         if node is data or isinstance(node, str) or _has_rows(node) or is_array(node) or not isinstance(node, Sized):

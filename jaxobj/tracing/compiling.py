@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxobj.inputs.arrays import is_array
 from jaxobj.inputs.trees import partition
@@ -51,10 +52,15 @@ def fresh_jit(
     """
     known: dict[tuple, Callable[..., Any]] = {}
 
+    def type_of(x: Any) -> object:
+        if type(x) is np.ndarray:
+            return x.shape, x.dtype  # which is quicker to find
+        return jax.typeof(x) if is_traced(x) else (type(x), x)
+
     def call(state: ArrayTree, batch: PyTree) -> Any:
         leaves, structure = jax.tree.flatten(batch)
         arrays = list(filter(is_traced, leaves))
-        types = structure, *[jax.typeof(x) if is_traced(x) else (type(x), x) for x in leaves]
+        types = structure, *map(type_of, leaves)
         if (run := known.get(types)) is not None:
             try:
                 return run(state, arrays)
