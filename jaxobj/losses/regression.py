@@ -56,8 +56,10 @@ def huber(prediction: ArrayLike, target: ArrayLike, *, delta: ArrayLike = 1.0) -
 @elementwise(delta=Domain(lambda x: x >= 0, "at least 0"))
 def _huber(prediction: Array, target: Array, *, delta: Array) -> tuple[Array, ...]:
     r = prediction - target
-    slope, far = jnp.where(r > delta, delta, jnp.where(r < -delta, -delta, r)), jnp.abs(r) > delta
-    return times(slope, jnp.where(far, r - slope / 2, r / 2)), slope, -slope
+    slope, size = jnp.where(r > delta, delta, jnp.where(r < -delta, -delta, r)), jnp.abs(r)
+    pull = jnp.where(size > delta, delta, size)
+    value = pull * (size - jnp.minimum(pull, jnp.finfo(r.dtype).max) / 2)
+    return jnp.where((delta == 0) & jnp.isinf(r), 0, value), slope, -slope
 
 
 def log_cosh(prediction: ArrayLike, target: ArrayLike) -> Array:
