@@ -53,7 +53,7 @@ def _log1p_from(low: float, degree: int) -> Callable[[Array], Array]:
     return log1p
 
 
-log1p_unit = _log1p_from(0, 9)
+log1p_unit = _log1p_from(0, 8)
 """log(1 + x) for x in [0, 1]."""
 
 log1p_near = _log1p_from(-0.5, 15)
