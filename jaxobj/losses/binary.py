@@ -37,7 +37,7 @@ def _log_loss(p: Logistic, yes: Array, no: Array) -> tuple[Array, Array]:
     """−yes · log p − no · log(1 − p), and its slope."""
     agrees, disagrees = p.by_side(yes, no)
     value = times(disagrees, p.size) + (yes + no) * p.log_norm
-    return value, p.signed(disagrees * p.larger - agrees * p.smaller)
+    return value, p.signed(disagrees - agrees * p.exp) / (1 + p.exp)
 
 
 def multilabel_cross_entropy(

@@ -20,7 +20,10 @@ _ABOUT_ONE = Domain(lambda x: abs(x - 1) <= 0.01, "1")  # Wide enough for rows r
 
 
 def _class_indices(count: int) -> Domain:
-    return Domain(lambda y: (y >= 0) & (y < count) & (y == y // 1), f"whole numbers from 0 to {count - 1}")
+    def contains(y: Any) -> Any:
+        return (y >= 0) & (y < count) & (y == y // 1 if jnp.issubdtype(jnp.result_type(y), jnp.floating) else True)
+
+    return Domain(contains, f"whole numbers from 0 to {count - 1}")
 
 
 def _rows_of(name: str, logits: Numeric) -> tuple[int, ...]:

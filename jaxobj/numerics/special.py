@@ -41,6 +41,7 @@ class Logistic(NamedTuple):
     positive: Array
     size: Array  # |z|
     log_norm: Array  # log(1 + e^−|z|)
+    exp: Array  # e^−|z|
     larger: Array
     smaller: Array
 
@@ -56,7 +57,7 @@ def logistic(z: Array) -> Logistic:
     size = jnp.where(z > 0, z, -z)
     e = jnp.exp(-size)
     larger = reciprocal(1 + e)
-    return Logistic(z > 0, size, log1p_unit(e), larger, e * larger)
+    return Logistic(z > 0, size, log1p_unit(e), e, larger, e * larger)
 
 
 def exp_remainder(d: Array, small: bool = False) -> Array:
