@@ -38,7 +38,8 @@ def _same(x: Any) -> Any:
 @functools.cache
 def _log1p_over_x(low: float, degree: int) -> list[float]:
     """The integral of an interpolant of 1/(1 + x) on [low, 1], so that the derivatives are good too."""
-    slope = np.polynomial.Chebyshev.interpolate(lambda x: 1 / (1 + x), degree, domain=[low, 1])
+    x = low + (1 - low) * (1 + np.polynomial.chebyshev.chebpts2(degree + 1)) / 2  # with both ends
+    slope = np.polynomial.Chebyshev.fit(x, 1 / (1 + x), degree)
     return slope.convert(kind=np.polynomial.Polynomial).integ().coef[1:].astype(float).tolist()
 
 

@@ -27,7 +27,7 @@ def test_export_gives_each_platform_its_own_tiles_and_code(platform, tile):
 def test_only_a_cpu_gets_the_polynomials():
     x = np.ones(3, np.float32)
     texts = [
-        lowered_for(platform, jax.value_and_grad(lambda z: jo.binary_cross_entropy(z, x).sum()), x)
+        lowered_for(platform, jax.value_and_grad(lambda z: jo.binary_focal(z, x).sum()), x)
         for platform in ("cpu", "cuda")
     ]
     assert [("log_plus_one" in text, "bitcast" in text) for text in texts] == [(False, True), (True, False)]
