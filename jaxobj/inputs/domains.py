@@ -49,4 +49,5 @@ def require_count(name: str, value: object) -> int:
 def nan_unless(valid: jax.Array, x: jax.Array) -> jax.Array:
     """`x` where valid. Elsewhere NaN in the value and in every derivative, which `where` would zero."""
     valid, x = broadcast_together(valid, x)
-    return x * jnp.where(valid, jnp.ones_like(x), jnp.nan)
+    # Ending in a select keeps XLA from storing both factors for a sum that follows.
+    return jnp.where(valid, x, x * jnp.where(valid, jnp.ones_like(x), jnp.nan))

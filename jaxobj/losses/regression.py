@@ -39,7 +39,7 @@ def absolute_error(prediction: ArrayLike, target: ArrayLike) -> Array:
 @elementwise()
 def _absolute_error(prediction: Array, target: Array) -> tuple[Array, ...]:
     r = prediction - target
-    return r * jnp.sign(r), jnp.sign(r), -jnp.sign(r)
+    return jnp.where(r == 0, 0, jnp.abs(r)), jnp.sign(r), -jnp.sign(r)
 
 
 def huber(prediction: ArrayLike, target: ArrayLike, *, delta: ArrayLike = 1.0) -> Array:
@@ -59,7 +59,7 @@ def _huber(prediction: Array, target: Array, *, delta: Array) -> tuple[Array, ..
     slope, size = jnp.where(r > delta, delta, jnp.where(r < -delta, -delta, r)), jnp.abs(r)
     pull = jnp.where(size > delta, delta, size)
     value = pull * (size - jnp.minimum(pull, jnp.finfo(r.dtype).max) / 2)
-    return jnp.where((delta == 0) & jnp.isinf(r), 0, value), slope, -slope
+    return jnp.where((pull == 0) & jnp.isinf(r), 0, value), slope, -slope
 
 
 def log_cosh(prediction: ArrayLike, target: ArrayLike) -> Array:
@@ -95,4 +95,4 @@ def pinball(prediction: ArrayLike, target: ArrayLike, *, quantile: ArrayLike = 0
 def _pinball(prediction: Array, target: Array, *, quantile: Array) -> tuple[Array, ...]:
     r = prediction - target
     slope = jnp.sign(r) * jnp.where(r > 0, 1 - quantile, quantile)
-    return times(slope, r), slope, -slope
+    return jnp.where((slope == 0) & jnp.isinf(r), 0, slope * r), slope, -slope
