@@ -7,7 +7,6 @@ from jaxobj.inputs.domains import FRACTION, Domain
 from jaxobj.inputs.types import ArrayLike
 from jaxobj.losses.kernel import elementwise
 from jaxobj.numerics.cpu import log1p_near
-from jaxobj.numerics.special import times
 
 
 def squared_error(prediction: ArrayLike, target: ArrayLike) -> Array:
