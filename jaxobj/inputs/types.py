@@ -9,7 +9,7 @@ import numpy as np
 if TYPE_CHECKING:
     from chex import ArrayTree as ArrayTree
 else:
-    ArrayTree = Any  # Importing chex would triple the time that `import jaxobj` takes.
+    ArrayTree = Any  # Importing chex would double the time that `import jaxobj` takes.
 
 
 class SupportsArray(Protocol):
