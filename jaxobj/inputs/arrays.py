@@ -21,6 +21,10 @@ def is_floating(x: object) -> TypeGuard[AnyArray]:
     return is_array(x) and jnp.issubdtype(x.dtype, jnp.floating)
 
 
+def is_key(x: object) -> bool:
+    return is_array(x) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
 def is_concrete(tree: PyTree) -> bool:
     """Whether this process can read every value in `tree` now."""
     return not any(

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxobj.inputs.arrays import is_array, is_concrete
+from jaxobj.inputs.arrays import is_array, is_concrete, is_key
 from jaxobj.inputs.types import AnyArray, ArrayTree, Numeric, Params, PyTree
 
 _PLAIN = frozenset(map(np.dtype, "?bBhHiefd"))  # NumPy types that JAX reads as they are
@@ -46,7 +46,7 @@ def is_list_of_numbers(node: object) -> bool:
         if isinstance(x, list | tuple):
             return set(map(type, x)) <= {float, int, bool} or all(map(holds_numbers, x))
         if is_array(x):
-            return not x.ndim and not jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+            return not x.ndim and not is_key(x)
         return isinstance(x, float | int) or x is None or x is getattr(sys.modules.get("pandas"), "NA", None)
 
     return isinstance(node, list) and holds_numbers(node) and (not node or any(x is not None for x in node))

@@ -8,15 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxobj.inputs.arrays import is_array
+from jaxobj.inputs.arrays import is_array, is_key
 from jaxobj.inputs.conversion import is_instance
 from jaxobj.inputs.types import Params, PyTree
 
 _Result = TypeVar("_Result")
-
-
-def is_key(x: object) -> bool:
-    return is_array(x) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
 def _is_nnx(kind: str) -> Callable[[object], bool]:

@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxobj.inputs.arrays import is_concrete
+from jaxobj.inputs.arrays import is_concrete, is_key
 from jaxobj.inputs.conversion import is_sparse
 from jaxobj.inputs.names import function_name
 from jaxobj.inputs.trees import partition_floats
 from jaxobj.inputs.types import AnyArray, Loss, Model, PyTree
 from jaxobj.objectives.batch import Batch, Rows
 from jaxobj.objectives.cleaning import finite_where_masked
-from jaxobj.objectives.keys import is_key, move_streams_on, noting_draws, with_fresh_keys
+from jaxobj.objectives.keys import move_streams_on, noting_draws, with_fresh_keys
 from jaxobj.reduction.linear_head import LinearHead
 from jaxobj.reduction.reduce import loss_totals, weighted_entries
 from jaxobj.reduction.tiles import Tiles

@@ -115,9 +115,8 @@ def fit(
         check(pending)
     if not _all_finite(carry.floats) and _all_finite(floats):
         raise _failure(setup, recent, history[:-1], np.append(history[-1], np.nan))
-    trained, _ = with_fresh_keys(
-        others.combine(carry.floats), {}, carry.step
-    )  # So that more training has new randomness.
+    # The streams move on, so that more training has new randomness.
+    trained, _ = with_fresh_keys(others.combine(carry.floats), {}, carry.step)
     return Fit(trained, np.concatenate(history), carry.state)
 
 
