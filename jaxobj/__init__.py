@@ -20,9 +20,11 @@ from jaxobj.penalties.weights import weights
 from jaxobj.reduction.linear_head import LinearHead
 from jaxobj.reduction.reduce import reduce_loss
 from jaxobj.training.accumulate import AccumulateState, accumulate
-from jaxobj.training.fit import Fit, NonFiniteLoss, fit
+from jaxobj.training.fit import STOP, Fit, NonFiniteLoss
+from jaxobj.training.loop.fit import fit
 from jaxobj.training.proximal import ProximalState, proximal
 from jaxobj.training.solver.minimize import Solution, kkt_residual, minimize, zeroing_strength
+from jaxobj.uncertainty.accuracy import accuracy
 from jaxobj.uncertainty.calibration import calibration_error, gaussian_coverage
 from jaxobj.uncertainty.ensembles import (
     Uncertainty,
@@ -43,11 +45,13 @@ __all__ = [
     "Objective",
     "Penalty",
     "ProximalState",
+    "STOP",
     "Solution",
     "Terms",
     "Uncertainty",
     "absolute_error",
     "accumulate",
+    "accuracy",
     "binary_cross_entropy",
     "binary_focal",
     "brier",

@@ -3,10 +3,12 @@ import re
 import chex
 import jax
 import numpy as np
+import pytest
 
 # For tests of a program's structure, most of whose time would go to LLVM's optimiser.
 QUICK = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
 QUICK |= {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+needs_nnx = pytest.mark.xfail(jax.__version_info__ >= (0, 12), raises=ImportError, reason="NNX 0.12 imports internals")
 SEVERAL_OPERANDS = r"stablehlo\.reduce\([^)]*\), \("
 
 

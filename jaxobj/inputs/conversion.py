@@ -54,6 +54,8 @@ def is_list_of_numbers(node: object) -> bool:
 
 def as_array(name: str, x: object) -> Numeric:
     """`x` as an array of real numbers, or a Python number. Concrete values stay concrete under `jit`."""
+    if x is None:
+        raise TypeError(f"{name} is None, but must be an array. With several losses, give it under this loss's name.")
     if isinstance(x, tuple):
         raise TypeError(
             f"{name} must be one array, but is a {type(x).__name__} of {len(x)} parts. Pass one part, or use "

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jaxobj.inputs.arrays import is_array, is_floating
 from jaxobj.inputs.conversion import in_native_order
+from jaxobj.inputs.frameworks import loose_state, state_and_ties, tied
 from jaxobj.inputs.types import Params, PyTree
 
 
@@ -20,17 +21,21 @@ class Others:
     leaves: list[Any]  # None in the places of those taken
     places: tuple[int, ...] = jax.tree.static()
     structure: Any = jax.tree.static()
+    ties: tuple[tuple[int, int], ...] = jax.tree.static(default=())  # places that repeat an earlier one
 
     def combine(self, taken: Sequence[object]) -> Any:
         """The whole tree, with these in place of the leaves that were taken."""
         leaves = list(self.leaves)
         for i, x in zip(self.places, taken, strict=True):
             leaves[i] = x
-        return self.structure.unflatten(leaves)
+        for i, first in self.ties:
+            leaves[i] = leaves[first]
+        tree = self.structure.unflatten(leaves)
+        return tied(tree, dict(self.ties)) if self.ties else tree
 
     def as_none(self) -> "Others":
         """With None for each of the other leaves, as optax wants."""
-        return dataclasses.replace(self, leaves=[None] * len(self.leaves))
+        return dataclasses.replace(self, leaves=[None] * len(self.leaves), ties=())
 
 
 def partition(
@@ -45,6 +50,14 @@ def partition(
 
 def partition_floats(tree: PyTree) -> tuple[list[jax.Array], Others]:
     return partition(tree, is_floating)
+
+
+def partition_trained(params: PyTree) -> tuple[list[jax.Array], Others]:
+    """The floating-point arrays that are no framework's state, with a shared one taken once."""
+    (leaves, structure), (state, ties) = jax.tree.flatten(params), state_and_ties(params)
+    taken: dict[int, Any] = {i: x for i, x in enumerate(leaves) if is_floating(x) and i not in state and i not in ties}
+    others = [None if i in taken or i in ties else x for i, x in enumerate(leaves)]
+    return list(taken.values()), Others(others, tuple(taken), structure, tuple(ties.items()))
 
 
 def trainable(params: Params) -> Params:
@@ -67,7 +80,14 @@ def trainable(params: Params) -> Params:
             )
         return jnp.asarray(x) if type(x) is float else x
 
+    for path in loose_state(params):
+        raise ValueError(
+            f"params{path} is the model's state, which would be trained as a weight. Take it out of params, and pass "
+            "it to jo.fit as model_state=, or to the model as a keyword argument if it is fixed."
+        )
     params = jax.tree.map_with_path(converted, params, is_leaf=lambda x: not isinstance(x, dict | list | tuple))
-    if not partition_floats(params)[0]:
-        raise ValueError("params holds no floating-point array to train. Start from jnp.zeros(...).")
+    if not partition_trained(params)[0]:
+        raise ValueError(
+            "params holds no floating-point array to train. Start from jnp.zeros(...), or in NNX, from nnx.Param."
+        )
     return in_native_order(params)

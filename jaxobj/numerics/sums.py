@@ -1,9 +1,13 @@
 """Sums over the axes that losses need, and running sums that keep their digits."""
 
+import functools
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxobj.inputs.types import Numeric
 from jaxobj.numerics import cpu
 
 total_and_count = jax.jit(cpu.sum_and_count, static_argnums=2)  # Called eagerly, it would compile every time.
@@ -27,6 +31,11 @@ def row_sum(x: Array) -> Array:
 def row_sum_and_count(x: Array, flags: Array) -> tuple[Array, Array]:
     value, count = cpu.in_one_pass(*total_and_count(x, flags, 1))
     return value[..., None], count[..., None]
+
+
+def dot(factors: Sequence[Numeric], terms: Sequence[Array]) -> Array:
+    """Σ factor × term, over a few scalars."""
+    return functools.reduce(jnp.add, map(jnp.multiply, factors, terms))
 
 
 def compensated_add(so_far: Array, lost: Array, term: Array) -> tuple[Array, Array]:

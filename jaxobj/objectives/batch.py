@@ -1,7 +1,7 @@
 """A batch: converting one, counting its rows, and taking some of them. Every function that is given one comes here."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Callable, Iterable, Mapping, Sized
 from typing import Any, NamedTuple
 
 import jax
@@ -22,17 +22,21 @@ from jaxobj.inputs.resolution import require_resolved
 from jaxobj.inputs.sparse import SparseRows, as_bcoo
 from jaxobj.inputs.trees import Others, partition
 from jaxobj.inputs.types import ArrayLike, PyTree
+from jaxobj.reduction.linear_head import heads_in
 from jaxobj.sharding import take_rows
 from jaxobj.tracing.compiling import on_device
 
 
 class Batch(NamedTuple):
-    """Inputs (any pytree) and targets, with a mask and weights that line up with the loss's leading axes."""
+    """Inputs (any pytree) and targets, with a mask and weights that line up with the loss's leading axes.
+
+    For several losses the targets are a dict by name, and the mask and the weights may be too.
+    """
 
     inputs: Any
     targets: Any
-    mask: ArrayLike | None = None
-    weight: ArrayLike | None = None
+    mask: ArrayLike | Mapping[str, ArrayLike | None] | None = None
+    weight: ArrayLike | Mapping[str, ArrayLike | None] | None = None
 
 
 def as_batch(given: object, beside: PyTree = None, *, is_sample: bool = True) -> Batch:
@@ -41,23 +45,44 @@ def as_batch(given: object, beside: PyTree = None, *, is_sample: bool = True) ->
     Tables `beside` it, such as the model's keywords, must be in its order. A stream's later batches are not taken as
     a sample of how its columns vary.
     """
-    batch = _named(given)
+    batch = named(given)
     # Most batches need nothing, and a loop over small ones spends much of its time here.
-    if all(x is None or ((not is_sample or type(x) is not np.ndarray) and is_plain(x)) for x in batch):
+    if all(_is_ready(x, is_sample) for x in batch[:2]) and all(_is_ready(x, is_sample, dict) for x in batch[2:]):
         return batch
     require_same_order(batch, beside)
-    mask, weight = (
-        x if x is None else as_array(name, x) for name, x in (("mask", batch.mask), ("weight", batch.weight))
+    batch = Batch(
+        with_arrays("inputs", batch.inputs),
+        as_arrays("targets", batch.targets),
+        *map(_as_weights, ("mask", "weight"), batch[2:]),
     )
-    batch = Batch(with_arrays("inputs", batch.inputs), as_arrays("targets", batch.targets), mask, weight)
-    by_row = [x for x in (mask, weight) if is_array(x) and x.ndim]
+    by_row = [x for x in jax.tree.leaves(batch[2:]) if is_array(x) and x.ndim]
     if by_row and len(by_row[0]) > 1:
         _refuse_hidden_rows(batch[:1], len(by_row[0]), _holds_non_finite)
     if is_sample:
-        live = [np.asarray(x) != 0 for x in by_row if is_concrete(x)]
-        require_resolved("inputs", batch.inputs, live)
-        require_resolved("targets", batch.targets, live)
+        require_resolved("inputs", batch.inputs, _live(batch[2:]))
+        if isinstance(batch.targets, dict):
+            for name, target in batch.targets.items():
+                own = [x.get(name) if isinstance(x, dict) else x for x in batch[2:]]
+                require_resolved(f"targets[{name!r}]", target, _live(own))
+        else:
+            require_resolved("targets", batch.targets, _live(batch[2:]))
     return batch
+
+
+def _is_ready(x: Any, is_sample: bool, *containers: type) -> bool:
+    if type(x) in (containers or (dict, tuple)):
+        return all(_is_ready(item, is_sample, *containers) for item in (x.values() if type(x) is dict else x))
+    return x is None or ((not is_sample or type(x) is not np.ndarray) and is_plain(x))
+
+
+def _as_weights(name: str, x: object) -> Any:
+    if isinstance(x, Mapping):
+        return {key: item if item is None else as_array(f"{name}[{key!r}]", item) for key, item in x.items()}
+    return x if x is None else as_array(name, x)
+
+
+def _live(weights: Iterable[object]) -> list[np.ndarray]:
+    return [np.asarray(x) != 0 for x in weights if is_array(x) and x.ndim and is_concrete(x)]
 
 
 def as_given(name: str, tree: PyTree, *, is_sample: bool = True) -> Any:
@@ -68,17 +93,21 @@ def as_given(name: str, tree: PyTree, *, is_sample: bool = True) -> Any:
     return tree
 
 
-def _named(batch: object) -> Batch:
+def named(batch: object) -> Batch:
     if isinstance(batch, Batch):
         return batch
     if not isinstance(batch, tuple | list):
-        raise TypeError(f"A batch is a pair (inputs, targets) or a jo.Batch, but got a {type(batch).__name__}.")
+        raise TypeError(
+            f"A batch is a pair (inputs, targets) or a jo.Batch, but got a {type(batch).__name__}. To take it as it "
+            "is, give jo.objective an unpack= that turns it into one."
+        )
     if any(isinstance(item, Batch) for item in batch):
         raise TypeError("This takes one batch, but got several. Concatenate them, or use jo.fit or jo.evaluate.")
     if len(batch) != 2:
         raise ValueError(
             f"A batch is a pair (inputs, targets), but this has {len(batch)} items. A third could be a mask or "
-            "weights, so name it: jo.Batch(inputs, targets, mask=..., weight=...)."
+            "weights, so name it: jo.Batch(inputs, targets, mask=..., weight=...), or do so in jo.objective's "
+            "unpack=."
         )
     return Batch(*batch)
 
@@ -102,25 +131,6 @@ def with_arrays(name: str, tree: PyTree, *, lists: bool = True) -> Any:
         if all(x is given for x, (_, given) in zip(arrays, leaves, strict=True))
         else jax.tree.unflatten(structure, arrays)
     )
-
-
-def is_one_batch(data: object) -> bool:
-    """Whether `data` is a batch, as against an iterable of batches."""
-    if isinstance(data, Batch | dict) or is_sparse(data) or hasattr(type(data), "__array__"):
-        return True
-    if not isinstance(data, tuple | list) or not data:
-        return False
-    if not all(isinstance(item, Batch) or _is_pair_of_data(item) for item in data):
-        return not (isinstance(data, list) and all(isinstance(item, dict) for item in data))
-    if isinstance(data, tuple) and len(data) == 2 and not any(isinstance(item, Batch) for item in data):
-        raise ValueError(
-            "A pair of pairs could be one batch or two. Pass jo.Batch(inputs, targets) for one, or a list for two."
-        )
-    return False
-
-
-def _is_pair_of_data(item: object) -> bool:
-    return isinstance(item, tuple | list) and len(item) == 2 and not any(map(np.isscalar, item))
 
 
 def _has_rows(x: object) -> bool:
@@ -148,9 +158,10 @@ class Rows:
         data = batch[:2] if isinstance(batch, Batch) else batch
         count = next((x.shape[0] for x in jax.tree.leaves(data, is_sparse) if _has_rows(x)), 0)
         if isinstance(batch, Batch):  # One mask or weight may serve all rows.
-            for_all = {k: x for k, x in batch._asdict().items() if k in ("mask", "weight") and np.shape(x)[:1] == (1,)}
-            batch = batch._replace(**{k: x.repeat(count, 0) for k, x in for_all.items()})
-        arrays, others = partition(batch, _has_rows, is_sparse)
+            weights = jax.tree.map(lambda x: x.repeat(count, 0) if np.shape(x)[:1] == (1,) else x, batch[2:])
+            batch = Batch(*batch[:2], *weights)
+        layers = {id(x) for head in heads_in(batch) for x in head[1:]}
+        arrays, others = partition(batch, lambda x: _has_rows(x) and id(x) not in layers, is_sparse)
         if len({x.shape[0] for x in arrays}) != 1:
             raise ValueError(
                 f"To be cut into rows, a batch's arrays need one length on their first axis, but their shapes are "

@@ -9,18 +9,10 @@ import numpy as np
 from jax import Array
 
 from jaxobj.inputs.arrays import is_array, is_key
-from jaxobj.inputs.conversion import is_instance
+from jaxobj.inputs.frameworks import is_nnx, nnx_nodes
 from jaxobj.inputs.types import Params, PyTree
 
 _Result = TypeVar("_Result")
-
-
-def _is_nnx(kind: str) -> Callable[[object], bool]:
-    return lambda node: is_instance(node, "flax.nnx", kind)
-
-
-def _nnx(kind: str, tree: PyTree) -> list[Any]:
-    return list(filter(_is_nnx(kind), jax.tree.leaves(tree, _is_nnx(kind))))
 
 
 def with_fresh_keys(params: Params, kwargs: dict[str, Any], number: Array) -> tuple[Params, dict[str, Any]]:
@@ -28,7 +20,7 @@ def with_fresh_keys(params: Params, kwargs: dict[str, Any], number: Array) -> tu
 
     Other keys in `params` are part of the model, and stay as they are.
     """
-    is_stream = _is_nnx("RngKey")
+    is_stream = is_nnx("RngKey")
     params = jax.tree.map(lambda x: _folded(x, number) if is_stream(x) else x, params, is_leaf=is_stream)
     return params, _folded(kwargs, number)
 
@@ -43,11 +35,16 @@ def _folded(tree: Params, number: Array | np.integer) -> Params:
     return jax.tree.map(fold, tree)
 
 
+def moved_on(key: Array) -> Array:
+    """A key that no chunk, batch or step has had from this one."""
+    return _folded(key, np.uint32(2**32 - 1))
+
+
 def noting_draws(call: Callable[[], _Result], arguments: PyTree) -> tuple[_Result, bool]:
     """`call()` on one chunk, and whether it drew from an NNX stream. Raises if it changed any other NNX variable."""
 
     def values(*, streams: bool) -> list[Any]:
-        return jax.tree.leaves([x for x in _nnx("Variable", arguments) if _is_nnx("RngState")(x) == streams])
+        return jax.tree.leaves([x for x in nnx_nodes("Variable", arguments) if is_nnx("RngState")(x) == streams])
 
     before = values(streams=True), values(streams=False)
     result = call()
@@ -62,10 +59,10 @@ def noting_draws(call: Callable[[], _Result], arguments: PyTree) -> tuple[_Resul
 
 
 def move_streams_on(arguments: PyTree) -> None:
-    """Change each NNX stream in place, as drawing from it would, to a key that no chunk has had."""
-    for key in {id(key): key for key in _nnx("RngKey", arguments)}.values():
+    """Change each NNX stream in place, as drawing from it would."""
+    for key in {id(key): key for key in nnx_nodes("RngKey", arguments)}.values():
         try:
-            key[...] = _folded(key[...], np.uint32(2**32 - 1))
+            key[...] = moved_on(key[...])
         except Exception as error:
             error.add_note(
                 "chunked must move the model's NNX streams on, or each call would repeat the same noise. Pass the "

@@ -2,32 +2,40 @@
 
 import dataclasses
 import inspect
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
 
-from jaxobj.inputs.arrays import is_floating, promoted
-from jaxobj.inputs.conversion import headers_of, in_native_order, require_same_order
-from jaxobj.inputs.domains import require_count
-from jaxobj.inputs.names import function_name
-from jaxobj.inputs.types import Loss, Model, ObjectiveFunction, PenaltyFunction, PyTree
+from jaxobj.inputs.arrays import is_concrete, is_floating, promoted
+from jaxobj.inputs.conversion import as_array, headers_of, in_native_order, require_same_order
+from jaxobj.inputs.domains import Domain, require_count
+from jaxobj.inputs.names import function_name, shown
+from jaxobj.inputs.results import extensible
+from jaxobj.inputs.types import ArrayLike, Loss, Model, Numeric, ObjectiveFunction, PenaltyFunction, PyTree
 from jaxobj.objectives.batch import as_batch, as_given
+from jaxobj.objectives.loaders import unpacked
 from jaxobj.objectives.model_loss import ModelLoss
+from jaxobj.objectives.parts import Parts
 from jaxobj.penalties.penalty import Penalty, as_penalty
 from jaxobj.sharding import varying, varying_axes
 from jaxobj.tracing.programs import trace
 
 
+@extensible
 class Terms(NamedTuple):
-    """The parts of an objective. `weight` is Σ w, and None for an objective made by `penalized`."""
+    """The parts of an objective. `weight` is Σ w, and None for an objective made by `penalized`.
+
+    With several losses, `weight` and the unscaled `losses` are dicts by name, and `loss` is the scaled sum.
+    """
 
     loss: Array
     penalty: Array
-    weight: Array | None
+    weight: Any
     aux: Any
+    losses: dict[str, Array] | None = None
 
 
 @jax.tree_util.register_dataclass
@@ -37,6 +45,7 @@ class Objective:
 
     data: ModelLoss | ObjectiveFunction = dataclasses.field(metadata={"static": True})
     penalty: Penalty
+    scales: tuple[Numeric, ...] | None = None  # one for each of several losses
 
     def __call__(self, params: PyTree, batch: object, **model_kwargs: Any) -> Any:
         terms = self.terms(params, batch, **model_kwargs)
@@ -46,18 +55,21 @@ class Objective:
     def terms(self, params: PyTree, batch: object, **model_kwargs: Any) -> Terms:
         """The reduced loss, the penalty, the total weight and the model's aux, apart."""
         params = in_native_order(params)
-        if isinstance(self.data, ModelLoss):
-            totals, aux = self.data.totals(params, as_batch(batch, model_kwargs), keywords_for(model_kwargs))
-            totals = totals.across(self.data.axis_name)
-            loss, weight = totals.reduced(self.data.reduction), totals.weight
-            if self.data.axis_name is not None:
-                loss = varying(loss, _copied_along(params, self.data.axis_name))
-        else:
-            loss, weight, aux = self.data(params, batch, **model_kwargs), None, None
+        if not isinstance(data := self.data, ModelLoss):
+            loss = data(params, batch, **model_kwargs)
             if isinstance(loss, tuple) or np.ndim(loss):
-                raise ValueError(f"{function_name(self.data)} must return one scalar. Reduce its result.")
+                raise ValueError(f"{function_name(data)} must return one scalar. Reduce its result.")
+            loss, penalty = promoted(loss, self.penalty(params))
+            return Terms(loss, penalty, None, None)
+        batch, scales = as_batch(unpacked(data.unpack, batch), model_kwargs), self.scales
+        loss, losses, extents, aux = data.reduced(
+            params, batch, keywords_for(model_kwargs), None if scales is None else lambda _: scales
+        )
+        if data.axis_name is not None:
+            loss, *losses = (varying(x, _copied_along(params, data.axis_name)) for x in (loss, *losses))
         loss, penalty = promoted(loss, self.penalty(params))
-        return Terms(loss, penalty, weight, aux)
+        weight = data.parts.named([extent.weight for extent in extents])
+        return Terms(loss, penalty, weight, aux, None if scales is None else data.parts.named(losses))
 
     def total(self, terms: Terms) -> Array:
         """The value of the objective, from its terms."""
@@ -66,11 +78,21 @@ class Objective:
     def __repr__(self) -> str:
         if not isinstance(self.data, ModelLoss):
             return f"penalized({function_name(self.data)}, {self.penalty})"
-        data, shown = self.data, [function_name(self.data.model), function_name(self.data.loss)]
-        shown += [] if self.penalty.is_empty else [f"penalty={self.penalty}"]
+        data, parts = self.data, self.data.parts
+
+        def listed(texts: Iterable[str]) -> str:
+            if parts.names is None:
+                return "".join(texts)
+            return "{" + ", ".join(f"{name!r}: {text}" for name, text in zip(parts.names, texts, strict=True)) + "}"
+
+        items = [function_name(data.model), listed(map(function_name, parts.losses))]
+        scales = list(map(shown, self.scales or ()))
+        items += [f"scale={listed(scales)}"] if set(scales) - {"1"} else []
+        items += [] if self.penalty.is_empty else [f"penalty={self.penalty}"]
         defaults = {"reduction": "mean", "has_aux": False, "axis_name": None}
-        shown += [f"{key}={getattr(data, key)!r}" for key, usual in defaults.items() if getattr(data, key) != usual]
-        text = f"objective({', '.join(shown)})"
+        items += [f"{key}={getattr(data, key)!r}" for key, usual in defaults.items() if getattr(data, key) != usual]
+        items += [] if data.unpack is None else [f"unpack={function_name(data.unpack)}"]
+        text = f"objective({', '.join(items)})"
         return text if data.chunk_size is None else f"chunked({text}, {data.chunk_size})"
 
 
@@ -91,18 +113,23 @@ def _copied_along(params: PyTree, axis_name: Hashable) -> frozenset:
 
 def objective(
     model: Model,
-    loss: Loss,
+    loss: Loss | Mapping[str, Loss],
     *,
+    scale: Mapping[str, ArrayLike] | None = None,
     penalty: PenaltyFunction | None = None,
+    unpack: Callable[[Any], object] | None = None,
     reduction: str = "mean",
     has_aux: bool = False,
     axis_name: Hashable | None = None,
 ) -> Objective:
     """The reduced loss of `model(params, inputs, **model_kwargs)`, plus a penalty on `params`.
 
-    A batch is `(inputs, targets)` or a `Batch`. With `has_aux`, the model returns `(prediction, aux)` and the
-    objective `(scalar, aux)`. With `axis_name`, the value is that of the whole batch across the axis, and
-    `jax.lax.pmean(grads, axis_name)` is its gradient.
+    A batch is `(inputs, targets)` or a `Batch`, or anything that `unpack` turns into one. With a dict of losses,
+    the model's output and the targets are dicts under the same names, each loss is reduced by itself, and the value
+    is Σ scale × loss + penalty.
+
+    With `has_aux`, the model returns `(prediction, aux)` and the objective `(scalar, aux)`. With `axis_name`, the
+    value is that of the whole batch across the axis, and `jax.lax.pmean(grads, axis_name)` is its gradient.
 
     >>> import jaxobj as jo
     >>> ridge = objective(lambda w, x: x @ w, jo.squared_error, penalty=jo.l2(0.5))
@@ -114,9 +141,27 @@ def objective(
             f'An objective is a scalar, so reduction must be "mean" or "sum", but is {reduction!r}. For a value '
             'per example, use jo.reduce_loss(..., reduction="none").'
         )
-    if not callable(model) or not callable(loss):
-        raise TypeError("model and loss must be functions: model(params, inputs) and loss(prediction, target).")
-    return Objective(ModelLoss(model, loss, reduction, has_aux, axis_name), as_penalty(penalty))
+    parts = Parts(tuple(loss.values()), tuple(loss)) if isinstance(loss, Mapping) else Parts((loss,))
+    if not parts.losses or not all(map(callable, (model, *parts.losses))):
+        raise TypeError(
+            "model and loss must be functions: model(params, inputs) and loss(prediction, target). Several losses go "
+            "in a dict by name."
+        )
+    if unpack is not None and not callable(unpack):
+        raise TypeError('unpack must be a function of a batch, such as lambda b: (b["image"], b["label"]).')
+    if parts.names is None and scale is not None:
+        raise ValueError("scale weighs several losses against each other. Pass loss as a dict by name, or no scale.")
+    data = ModelLoss(model, parts.losses[0] if parts.names is None else parts, reduction, has_aux, axis_name)
+    scales = None if parts.names is None else tuple(map(_scale, parts.names, parts.split("scale", scale, 1.0)))
+    return Objective(dataclasses.replace(data, unpack=unpack), as_penalty(penalty), scales)
+
+
+def _scale(name: str, given: ArrayLike) -> Numeric:
+    x = as_array(f"scale[{name!r}]", given)
+    if np.ndim(x):
+        raise ValueError(f"scale[{name!r}] must be a scalar, but has shape {np.shape(x)}. To weigh rows, use weight=.")
+    Domain(lambda x: abs(x) < np.inf, "finite").require(f"scale[{name!r}]", x)
+    return float(x) if is_concrete(x) else x
 
 
 def penalized(fn: ObjectiveFunction, penalty: PenaltyFunction | None) -> Objective:
@@ -127,7 +172,7 @@ def penalized(fn: ObjectiveFunction, penalty: PenaltyFunction | None) -> Objecti
     4.0
     """
     if isinstance(fn, Objective):
-        return Objective(fn.data, fn.penalty + as_penalty(penalty))
+        return dataclasses.replace(fn, penalty=fn.penalty + as_penalty(penalty))
     if not callable(fn):
         raise TypeError(f"An objective is a function (params, batch) -> scalar, but got a {type(fn).__name__}.")
     return Objective(fn, as_penalty(penalty))
@@ -143,10 +188,14 @@ def model_loss_of(objective: Objective, user: str) -> ModelLoss:
     return objective.data
 
 
+def unpack_of(objective: Objective) -> Callable[[Any], object] | None:
+    return objective.data.unpack if isinstance(objective.data, ModelLoss) else None
+
+
 def batch_for(objective: Objective, batch: object, beside: PyTree, *, is_sample: bool = True) -> Any:
     """The batch in a form that `jit` takes unharmed. That of a plain function keeps its structure, lists included."""
     if isinstance(objective.data, ModelLoss):
-        return as_batch(batch, beside, is_sample=is_sample)
+        return as_batch(unpacked(objective.data.unpack, batch), beside, is_sample=is_sample)
     require_same_order(batch, beside)
     return as_given("batch", batch, is_sample=is_sample)
 
@@ -163,6 +212,7 @@ def batches_for(objective: Objective, batches: Iterable, keywords: PyTree) -> It
     is_loader = not isinstance(batches, list | tuple)
     headers = None
     for given in batches:
+        given = unpacked(unpack_of(objective), given)
         batch = batch_for(objective, given, (keywords, headers), is_sample=headers is None)
         headers = headers_of(given) if headers is None else headers
         yield jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, batch) if is_loader else batch
@@ -187,4 +237,4 @@ def chunked(objective: Objective, size: int) -> Objective:
     data = model_loss_of(objective, "chunked")
     if data.has_aux:
         raise ValueError("chunked cannot combine the aux of several chunks. Use has_aux=False, or jo.accumulate.")
-    return Objective(dataclasses.replace(data, chunk_size=require_count("size", size)), objective.penalty)
+    return dataclasses.replace(objective, data=dataclasses.replace(data, chunk_size=require_count("size", size)))

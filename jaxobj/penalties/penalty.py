@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxobj.inputs.arrays import is_concrete, is_floating, promoted
+from jaxobj.inputs.arrays import is_concrete, promoted
 from jaxobj.inputs.conversion import as_array, in_native_order
 from jaxobj.inputs.domains import NON_NEGATIVE
 from jaxobj.inputs.names import function_name
-from jaxobj.inputs.trees import partition_floats
+from jaxobj.inputs.trees import partition_trained
 from jaxobj.inputs.types import ArrayLike, Numeric, Params, PenaltyFunction, PyTree
 from jaxobj.penalties.kinds import L1, L2, GroupLasso, Kind
 from jaxobj.penalties.leaves import leaves_of
@@ -42,7 +42,7 @@ class Penalty:
     def __call__(self, params: PyTree) -> Array:
         values = [_as_scalar(fn, params) for fn in self.functions]
         if self.summands:
-            values.append(self.placed(params).value(in_native_order(partition_floats(params)[0])))
+            values.append(self.placed(params).value(in_native_order(partition_trained(params)[0])))
         return functools.reduce(jnp.add, promoted(*values)) if values else jnp.zeros((), jnp.float32)
 
     def __add__(self, other: PenaltyFunction | Literal[0]) -> "Penalty":
@@ -79,7 +79,7 @@ class Penalty:
 
     def placed(self, params: PyTree) -> Placed:
         """The summands on these parameters. Plain functions are left out."""
-        floats, others = partition_floats(params)
+        floats, others = partition_trained(params)
         found: dict[int, tuple[int, ...]] = {}
         for summand in self.summands:
             if id(summand.select) not in found:
@@ -100,7 +100,7 @@ class Penalty:
                 f"{function_name(functions[0])} is a plain function, which has no proximal map. Call prox on the "
                 "other terms, or use jo.proximal or jo.minimize, which take its gradient."
             )
-        length, (floats, others) = _scalar("step", step), partition_floats(params)
+        length, (floats, others) = _scalar("step", step), partition_trained(params)
         for i, penalty in self.placed(params).per_leaf(floats).items():
             given = in_native_order(floats[i])
             (w,) = promoted(given)
@@ -110,10 +110,10 @@ class Penalty:
         return others.combine(floats)
 
     def describe(self, params: PyTree) -> str:
-        """A table of the floating-point arrays in `params`, with the terms that take each."""
+        """A table of the trained arrays in `params`, with the terms that take each."""
         penalty, rows = as_penalty(self), []
-        placed = penalty.placed(params)
-        for i, leaf in enumerate(leaf for leaf in leaves_of(params) if is_floating(leaf.value)):
+        placed, leaves = penalty.placed(params), list(leaves_of(params))
+        for i, leaf in enumerate(leaves[place] for place in partition_trained(params)[1].places):
             terms = [
                 str(Summand(kind)) for kind, places in zip(placed.kinds, placed.places, strict=True) if i in places
             ]

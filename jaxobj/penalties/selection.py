@@ -9,7 +9,8 @@ import jax
 import numpy as np
 import optax
 
-from jaxobj.inputs.arrays import is_concrete, is_floating
+from jaxobj.inputs.arrays import is_concrete
+from jaxobj.inputs.trees import partition_trained
 from jaxobj.inputs.types import PyTree
 from jaxobj.penalties.leaves import Leaf, leaves_of, unboxed
 
@@ -47,29 +48,31 @@ def globs_for(leaves: list[Leaf], flags: list[bool]) -> list[str]:
 
 
 def selected(select: Select, params: PyTree) -> list[bool]:
-    """For each leaf of `params`, whether it is a floating-point array that `select` takes."""
+    """For each leaf of `params`, whether it is a trained array that `select` takes."""
     if globs := _globs(select):
         leaves = list(leaves_of(params))
         matches = [[_matches(leaf, pattern) for leaf in leaves] for pattern in globs]
         for pattern, found in zip(globs, matches, strict=True):
-            _floats_among(found, pattern, params)
+            _trained_among(found, pattern, params)
         flags = list(map(any, zip(*matches, strict=True)))
     else:
         # A boolean tree that is an Equinox module is callable too.
         is_tree = any(map(_is_flag, jax.tree.leaves(select)))
         flags = _spread(select(params) if callable(select) and not is_tree else select, params)
-    return _floats_among(flags, select, params)
+    return _trained_among(flags, select, params)
 
 
-def _floats_among(flags: list[bool], select: Select, params: PyTree) -> list[bool]:
-    chosen = [flag and is_floating(x) for flag, x in zip(flags, jax.tree.leaves(params), strict=True)]
-    if not any(chosen) and not _is_part(params):
-        paths = [path_of(leaf) or "(the array)" for leaf in leaves_of(params) if is_floating(leaf.value)]
+def _trained_among(flags: list[bool], select: Select, params: PyTree) -> list[bool]:
+    others = partition_trained(params)[1]
+    trained, first = set(others.places), dict(others.ties)
+    taken = trained.intersection(first.get(i, i) for i, flag in enumerate(flags) if flag)
+    if not taken and not _is_part(params):
+        paths = [path_of(leaf) or "(the array)" for i, leaf in enumerate(leaves_of(params)) if i in trained]
         raise ValueError(
             f"select={name_of(select)} takes none of the parameters, so the penalty would be 0. The "
             f'floating-point arrays are {paths}. Pass a glob that matches some, or select="*" for all.'
         )
-    return chosen
+    return [i in taken for i in range(len(flags))]
 
 
 def _is_part(params: PyTree) -> bool:

@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeGuard, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -24,10 +24,10 @@ _Result = TypeVar("_Result")
 
 
 class LinearHead(NamedTuple):
-    """A prediction that stands for `hidden @ kernel + bias`, without holding it.
+    """Logits that stand for `hidden @ kernel + bias`, without holding it.
 
     `hidden` is (..., features), `kernel` is (features, classes) and `bias` is (classes,). Return it from a
-    model, or pass it to `reduce_loss`, with any loss that treats each token by itself.
+    model, or pass it to `reduce_loss`, with any loss that treats each token by itself. It may be a target too.
     """
 
     hidden: ArrayLike
@@ -91,52 +91,82 @@ def _tile_sizes(hidden: Array, classes: int) -> tuple[int, int]:
     return on_cpu, max(2048, 2**26 // classes) * shard_count(hidden)
 
 
-def through_head(
-    finish: Callable[[Array, Array | None], _Result],
-    gather: Callable[[Tiles], _Result],
-    loss: Loss,
-    given: LinearHead,
-    target: PyTree,
+def is_head(node: object) -> TypeGuard[LinearHead]:
+    return isinstance(node, LinearHead)
+
+
+def heads_in(tree: PyTree) -> list[LinearHead]:
+    return list(filter(is_head, jax.tree.leaves(tree, is_head)))
+
+
+def with_logits(tree: PyTree) -> Any:
+    """The tree with each head as its logits."""
+    return jax.tree.map(lambda x: x.logits() if is_head(x) else x, tree, is_leaf=is_head) if heads_in(tree) else tree
+
+
+def through_heads(
+    finish: Callable[[Array, Array | None], Any],
+    gather: Callable[[Tiles], list[_Result]],
+    losses: Sequence[Loss],
+    pair: tuple[PyTree, PyTree],
     weights: AnyArray | None,
-) -> tuple[_Result, tuple[int, ...]]:
-    """`finish(values, weights)` of the loss on each tile, gathered, and the shape of the whole loss."""
-    head, target = _checked(given), as_arrays("target", target)
-    tokens = head.hidden.shape[:-1]
+) -> list[tuple[_Result, tuple[int, ...]]]:
+    """For each loss of this prediction and target, `finish(values, weights)` gathered over tiles, and its shape."""
+    pair = as_arrays("prediction", pair[0]), as_arrays("target", pair[1])
+    nodes, structure = jax.tree.flatten(pair, is_head)
+    heads = {i: _checked(x) for i, x in enumerate(nodes) if is_head(x)}
+    tokens, *others = {head.hidden.shape[:-1] for head in heads.values()}
+    if others:
+        raise ValueError(f"One LinearHead has tokens of shape {tokens} and another {others[0]}. They must be equal.")
+
+    def entries(pair: tuple[PyTree, PyTree], weights: AnyArray | None) -> list[Array]:
+        prediction, target = with_logits(pair)
+        return [loss_entries(loss, prediction, target, weights) for loss in losses]
+
     # Shapes and concrete targets are checked on the whole, abstractly.
-    shape = jax.eval_shape(lambda head: loss_entries(loss, LinearHead(*head).logits(), target, weights), head).shape
-    if shape[: len(tokens)] != tokens:
-        raise ValueError(
-            f"With a LinearHead the loss must keep the token axes {tokens}, but its shape is {shape}. Use a "
-            "loss of one token at a time, or pass head.logits()."
-        )
+    whole = jax.eval_shape(
+        lambda heads: entries(_rebuilt(structure, nodes, heads), weights), {i: nodes[i] for i in heads}
+    )
+    shapes = [x.shape for x in whole]
+    for shape in shapes:
+        if shape[: len(tokens)] != tokens:
+            raise ValueError(
+                f"With a LinearHead the loss must keep the token axes {tokens}, but its shape is {shape}. Use a "
+                "loss of one token at a time, or pass head.logits()."
+            )
 
     def flat(x: AnyArray) -> Array:
         return jnp.reshape(x, (math.prod(tokens), *x.shape[len(tokens) :]))
 
     if weights is not None:
-        weights = flat(lined_up(leading(weights, len(tokens)), shape))
-    leaves, structure = jax.tree.flatten(target)
-    by_token = [i for i, x in enumerate(leaves) if np.shape(x)[: len(tokens)] == tokens]
+        weights = flat(lined_up(leading(weights, len(tokens)), shapes[0]))
+    by_token = {i: head.hidden for i, head in heads.items()}
+    by_token |= {i: x for i, x in enumerate(nodes) if i not in heads and np.shape(x)[: len(tokens)] == tokens}
 
-    def on_tile(layer: list[Array], rows: list[Array], weights: Array | None, _: Array) -> Any:
-        hidden, pieces = rows[0], dict(zip(by_token, rows[1:], strict=True))
-        if weights is not None:
-            hidden = kept(live_rows(weights), hidden, 0)
-        target = jax.tree.unflatten(structure, [pieces.get(i, x) for i, x in enumerate(leaves)])
-        return finish(loss_entries(loss, LinearHead(hidden, *layer).logits(), target, weights), weights)
+    def on_tile(layers: dict[int, tuple], rows: list[Array], each: list[Any], _: Array) -> list[Any]:
+        pieces: dict[int, Any] = dict(zip(by_token, rows, strict=True))
+        weights = each[0]
+        for i, layer in layers.items():
+            pieces[i] = LinearHead(pieces[i] if weights is None else kept(live_rows(weights), pieces[i], 0), *layer)
+        return [finish(values, weights) for values in entries(_rebuilt(structure, nodes, pieces), weights)]
 
-    rows = [flat(x) for x in (head.hidden, *(jnp.asarray(leaves[i]) for i in by_token))]
-    layer = [x for x in head[1:] if x is not None]
-    on_cpu, elsewhere = _tile_sizes(rows[0], head.kernel.shape[1])
+    rows = [flat(jnp.asarray(x)) for x in by_token.values()]
+    layers = {i: head[1:] for i, head in heads.items()}
+    on_cpu, elsewhere = _tile_sizes(rows[0], max(head.kernel.shape[1] for head in heads.values()))
 
-    def in_tiles(size: int) -> _Result:
+    def in_tiles(size: int) -> list[_Result]:
         # A second array the size of the kernel is worth its memory only where rounding could reach 1e-5.
-        return gather(Tiles(on_tile, layer, rows, weights, size, live_only=True, plainly_added=256))
+        return gather(Tiles(on_tile, layers, rows, [weights], size, live_only=True, plainly_added=256))
 
     if len(rows[0]) <= on_cpu:
-        return in_tiles(on_cpu), shape
-    _require_by_token(lambda rows: on_tile(layer, rows, None, jnp.int32(0)), rows)
-    return by_platform(cpu=lambda: in_tiles(on_cpu), default=lambda: in_tiles(elsewhere)), shape
+        return list(zip(in_tiles(on_cpu), shapes, strict=True))
+    _require_by_token(lambda rows: on_tile(layers, rows, [None], jnp.int32(0)), rows)
+    results = by_platform(cpu=lambda: in_tiles(on_cpu), default=lambda: in_tiles(elsewhere))
+    return list(zip(results, shapes, strict=True))
+
+
+def _rebuilt(structure: Any, nodes: list[Any], changed: dict[int, Any]) -> Any:
+    return structure.unflatten([changed.get(i, x) for i, x in enumerate(nodes)])
 
 
 def _require_by_token(on_tile: Callable[[list[Array]], object], rows: list[Array]) -> None:

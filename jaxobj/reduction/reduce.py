@@ -1,7 +1,7 @@
 """The one place where a loss is masked, weighted and divided."""
 
 import dataclasses
-from typing import TypeGuard
+from collections.abc import Sequence
 
 import numpy as np
 from jax import Array
@@ -9,7 +9,7 @@ from jax import Array
 from jaxobj.inputs.conversion import as_array, require_same_order
 from jaxobj.inputs.types import AnyArray, ArrayLike, Loss, PyTree
 from jaxobj.reduction.entries import loss_entries
-from jaxobj.reduction.linear_head import LinearHead, through_head
+from jaxobj.reduction.linear_head import heads_in, through_heads, with_logits
 from jaxobj.reduction.tiles import Tiles
 from jaxobj.reduction.totals import Totals, totals, weighted
 from jaxobj.reduction.weighting import entry_weights
@@ -39,28 +39,28 @@ def reduce_loss(
     require_same_order(prediction, target, mask, weight)
     weights = entry_weights(mask, weight)
     if reduction == "none":
-        return weighted_entries(loss, prediction, target, weights)
+        return weighted_entries([loss], prediction, target, weights)[0]
     return loss_totals(loss, prediction, target, weights).reduced(reduction)
 
 
-def _in_tiles(prediction: PyTree) -> TypeGuard[LinearHead]:
-    shape = np.shape(as_array("LinearHead", prediction.hidden)) if isinstance(prediction, LinearHead) else ()
-    return len(shape) > 1 and 0 not in shape
+def _in_tiles(pair: tuple[PyTree, PyTree]) -> bool:
+    shapes = [np.shape(as_array("LinearHead", head.hidden)) for head in heads_in(pair)]
+    return any(len(shape) > 1 and 0 not in shape for shape in shapes)
 
 
-def _whole(prediction: PyTree) -> PyTree:
-    return prediction.logits() if isinstance(prediction, LinearHead) else prediction
-
-
-def weighted_entries(loss: Loss, prediction: PyTree, target: PyTree, weights: AnyArray | None) -> Array:
-    if _in_tiles(prediction):
-        values, shape = through_head(weighted, Tiles.values, loss, prediction, target, weights)
-        return values.reshape(shape)
-    return weighted(loss_entries(loss, _whole(prediction), target, weights), weights)
+def weighted_entries(
+    losses: Sequence[Loss], prediction: PyTree, target: PyTree, weights: AnyArray | None
+) -> list[Array]:
+    """w · ℓ for each of several functions of one prediction, whose logits are formed once."""
+    if _in_tiles(pair := (prediction, target)):
+        return [x.reshape(shape) for x, shape in through_heads(weighted, Tiles.values, losses, pair, weights)]
+    prediction, target = with_logits(pair)
+    return [weighted(loss_entries(loss, prediction, target, weights), weights) for loss in losses]
 
 
 def loss_totals(loss: Loss, prediction: PyTree, target: PyTree, weights: AnyArray | None) -> Totals:
-    if _in_tiles(prediction):
-        summed, shape = through_head(totals, Tiles.totals, loss, prediction, target, weights)
+    if _in_tiles(pair := (prediction, target)):
+        ((summed, shape),) = through_heads(totals, Tiles.totals, [loss], pair, weights)
         return dataclasses.replace(summed, shape=shape)
-    return totals(loss_entries(loss, _whole(prediction), target, weights), weights)
+    prediction, target = with_logits(pair)
+    return totals(loss_entries(loss, prediction, target, weights), weights)

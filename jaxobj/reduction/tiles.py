@@ -15,15 +15,15 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
 from jaxobj.inputs.arrays import is_concrete, is_floating, leading, widened
-from jaxobj.inputs.types import AnyArray, ArrayTree
-from jaxobj.numerics.sums import compensated_add
-from jaxobj.reduction.totals import Totals
-from jaxobj.reduction.weighting import lined_up, live_rows, weight_total
+from jaxobj.inputs.types import AnyArray, PyTree
+from jaxobj.numerics.sums import compensated_add, dot
+from jaxobj.reduction.totals import Extent, Totals
+from jaxobj.reduction.weighting import lined_up, live_in_any, live_rows, weight_total
 from jaxobj.sharding import kept, shard_count, varying, varying_axes
 from jaxobj.tracing.programs import Program, trace
 
-TileFn = Callable[[Any, list[Array], Array | None, Array], Any]
-"""`(shared, rows, weights, tile number) -> result`. It may close over anything."""
+TileFn = Callable[[Any, list[Array], list[Any], Array], list[Any]]
+"""`(shared, rows, weights, tile number) -> results`. It may close over anything. Each `Totals` has its own weights."""
 
 
 class _Layout(NamedTuple):
@@ -68,9 +68,9 @@ class _Inputs(NamedTuple):
     """Everything traced that the loop reads, so that a derivative rule can take it as arguments."""
 
     closed: list[Any]
-    shared: ArrayTree
+    shared: PyTree
     rows: list[Array]
-    weights: AnyArray | None
+    weights: list[AnyArray | None]
 
 
 class Tiles:
@@ -83,9 +83,9 @@ class Tiles:
     def __init__(
         self,
         fn: TileFn,
-        shared: ArrayTree,
+        shared: PyTree,
         rows: list[Array],
-        weights: AnyArray | None,
+        weights: list[AnyArray | None],
         size: int,
         *,
         live_only: bool = False,
@@ -99,26 +99,25 @@ class Tiles:
         self.layout = layout = _Layout(shards, length, -(-length // count))  # Even tiles overlap the least.
         self.live_only = live_only and layout.tiles > 1
         self.compensates = layout.tiles > plainly_added
-        if weights is not None:
-            weights = weights if weights.ndim else weights[None]
-            weights = lined_up(weights, (self.total_rows, *weights.shape[1:]))
+        weights = jax.tree.map(lambda w: lined_up(leading(w, 1), (self.total_rows, *w.shape[1:])), weights)
         # Typed as varying, shared values have their gradients summed over devices once, not once a tile.
         self.axes = varying_axes((rows, weights))
         shared = jax.tree.map(lambda x: varying(x, self.axes), shared)
         rows, weights = jax.tree.map(lambda x: varying(x, self.axes), (rows, weights))
 
-        def on_tile(shared: ArrayTree, rows: list[Array], weights: Array | None, i: Array) -> Any:
-            return fn(shared, rows, layout.without_overlap(weights, i), i)
+        def on_tile(shared: PyTree, rows: list[Array], weights: list[Array | None], i: Array) -> list[Any]:
+            return fn(shared, rows, [layout.without_overlap(w, i) for w in weights], i)
 
         first = jnp.int32(0)
         example = jax.tree.map(lambda x: layout.take(x, None, first), (rows, weights))
         program = trace(on_tile, shared, *example, first)
-        self.code, self.result = program.code, program.code.result
-        if self.result.shape[:1] != example[0][0].shape[:1]:
-            raise ValueError(
-                f"On {len(example[0][0])} rows the loss has shape {self.result.shape}, but it must keep the rows "
-                "on its first axis. Reshape its values, and put what the model needs for each row in the inputs."
-            )
+        self.code, self.results = program.code, program.code.result
+        for result in jax.tree.leaves(self.results, lambda x: isinstance(x, Totals)):
+            if result.shape[:1] != example[0][0].shape[:1]:
+                raise ValueError(
+                    f"On {len(example[0][0])} rows the loss has shape {result.shape}, but it must keep the rows on "
+                    "its first axis. Reshape its values, and put what the model needs for each row in the inputs."
+                )
         # Traced, a closed-over array is an operand of the loop, where JAX might otherwise make it a part of its code.
         closed = [jax.device_put(x) if is_concrete(x) else x for x in program.closed]
         self.inputs = _Inputs(closed, shared, rows, weights)
@@ -126,94 +125,120 @@ class Tiles:
     def _on_tile(self, tile: _Inputs, i: Array) -> Any:
         return Program(tile.closed, self.code)(*tile[1:], i)
 
-    def _scan(self, inputs: _Inputs, step: Callable, carry: Any, dtype: Any) -> tuple[Any, Array]:
-        """Fold `step(carry, tile, i, add) -> (carry, scalar)` over the tiles, and sum the scalars."""
+    def _scan(self, inputs: _Inputs, step: Callable, carry: Any, dtypes: list[Any]) -> tuple[Any, list[Array]]:
+        """Fold `step(carry, tile, i, add) -> (carry, scalars)` over the tiles, and sum each of the scalars."""
         layout, order = self.layout, None
-        if self.live_only and inputs.weights is not None:
-            live = layout.split(live_rows(inputs.weights))
+        if self.live_only and (weights := live_in_any(inputs.weights)) is not None:
+            live = layout.split(live_rows(weights))
             order, needed = jnp.argsort(~live, axis=1).astype(jnp.int32), live.sum(1, dtype=jnp.int32).max()
             # Every device must take the same branch, since a tile may hold a collective.
             needed = jax.lax.pmax(needed, tuple(self.axes)) if self.axes else needed
         axes = varying_axes(inputs)
 
-        def visit(carry: Any, i: Array) -> tuple[Any, Array]:
+        def visit(carry: Any, i: Array) -> tuple[Any, list[Array]]:
             rows, weights = jax.tree.map(lambda x: layout.take(x, order, i), (inputs.rows, inputs.weights))
             add = functools.partial(layout.add, order=order, i=i)
-            carry, value = step(carry, inputs._replace(rows=rows, weights=weights), i, add)
-            return carry, varying(value, axes)
+            carry, values = step(carry, inputs._replace(rows=rows, weights=weights), i, add)
+            return carry, [varying(value, axes) for value in values]
 
-        def skip(carry: Any, i: Array) -> tuple[Any, Array]:
-            return carry, varying(jnp.zeros((), dtype), axes)
+        def skip(carry: Any, i: Array) -> tuple[Any, list[Array]]:
+            return carry, [varying(jnp.zeros((), dtype), axes) for dtype in dtypes]
 
-        def visit_if_live(carry: Any, i: Array) -> tuple[Any, Array]:
+        def visit_if_live(carry: Any, i: Array) -> tuple[Any, list[Array]]:
             return jax.lax.cond(i * layout.span < needed, visit, skip, carry, i)
 
         body = jax.checkpoint(visit if order is None else visit_if_live, prevent_cse=False)
         carry, values = jax.lax.scan(body, carry, jnp.arange(layout.tiles, dtype=jnp.int32))
-        return carry, values.sum()
+        return carry, [x.sum() for x in values]
 
-    def values(self) -> Array:
-        """The results of an `fn` that returns an array of rows, which are 0 at weight 0, joined."""
-        dtype = self.result.dtype
-        shape = (self.total_rows, *self.result.shape[1:])
-        whole = jnp.zeros(shape, dtype, out_sharding=self.result.sharding)
+    def values(self) -> list[Any]:
+        """The results of an `fn` that returns arrays of rows, which are 0 at weight 0, joined."""
 
-        def step(whole: Array, tile: _Inputs, i: Array, add: Callable) -> tuple[Array, Array]:
-            return add(whole, self._on_tile(tile, i)), jnp.zeros((), dtype)
+        def zeros(tile: jax.ShapeDtypeStruct) -> Array:
+            whole = jnp.zeros((self.total_rows, *tile.shape[1:]), tile.dtype, out_sharding=tile.sharding)
+            return varying(whole, varying_axes(self.inputs))
 
-        return self._scan(self.inputs, step, varying(whole, varying_axes(self.inputs)), dtype)[0]
+        def step(whole: list[Any], tile: _Inputs, i: Array, add: Callable) -> tuple[list[Any], list]:
+            return jax.tree.map(add, whole, self._on_tile(tile, i)), []
 
-    def totals(self) -> Totals:
-        """The results of an `fn` that returns `Totals`, added.
+        return self._scan(self.inputs, step, jax.tree.map(zeros, self.results), [])[0]
+
+    def extents(self) -> list[Extent]:
+        """Those of the whole losses, for an `fn` that returns `Totals`."""
+        shapes = [(self.total_rows, *result.shape[1:]) for result in self.results]
+        likes = [jnp.zeros((), result.sum.dtype) for result in self.results]
+        return list(map(Extent, map(weight_total, self.inputs.weights, shapes, likes), shapes))
+
+    def totals(self) -> list[Totals]:
+        """The results of an `fn` that returns `Totals`, added."""
+        return [Totals(value, *extent) for value, extent in zip(self.sums([]), self.extents(), strict=True)]
+
+    def sums(self, factors: list[Array]) -> list[Array]:
+        """The sum of each of the `Totals` and, if there are `factors`, then Σ factor × sum.
 
         Under differentiation each tile's gradient is formed as soon as its value is, so nothing is stored for
-        a backward pass and nothing is computed twice.
+        a backward pass and nothing is computed twice. `jit` drops the gradients of the sums that are not used.
         """
-        leaves, structure = jax.tree.flatten(self.inputs)
-        by_row = jax.tree.leaves((self.inputs.rows, self.inputs.weights))
-        first_by_row, dtype = len(leaves) - len(by_row), self.result.sum.dtype
+        factors = [varying(x, self.axes) for x in factors]
+        leaves, structure = jax.tree.flatten((factors, self.inputs))
+        first_by_row = len(leaves) - len(jax.tree.leaves((self.inputs.rows, self.inputs.weights)))
+        dtypes = [result.sum.dtype for result in self.results]
+        dtypes += [jnp.result_type(*dtypes, *factors)] if factors else []
 
-        def sum_and_gradients(leaves: tuple, moving: list[int]) -> tuple[Array, dict[int, Array]]:
-            def step(carry: tuple[dict, dict], tile: _Inputs, i: Array, add: Callable) -> tuple[tuple, Array]:
-                flat, gradients, lost = jax.tree.leaves(tile), carry[0], dict(carry[1])
+        def added(both: tuple[dict, dict], new: dict[int, Array], add: Callable) -> tuple[dict, dict]:
+            so_far, lost = both[0], dict(both[1])
+            for k in new:
+                if k in lost:
+                    new[k], lost[k] = compensated_add(so_far[k], lost[k], widened(new[k]))
+                else:
+                    new[k] = so_far[k] + widened(new[k]) if k < first_by_row else add(so_far[k], new[k])
+            return new, lost
 
-                def of(chosen: dict[int, Array]) -> Array:
-                    merged = [chosen.get(k, x) for k, x in enumerate(flat)]
-                    return self._on_tile(jax.tree.unflatten(structure, merged), i).sum
+        def sums_and_gradients(leaves: tuple, moving: list[int]) -> tuple[list[Array], list[dict[int, Array]]]:
+            factors, inputs = jax.tree.unflatten(structure, leaves)
 
-                value, new = jax.value_and_grad(of)({k: flat[k] for k in moving})
-                for k, so_far in gradients.items():
-                    if k in lost:
-                        new[k], lost[k] = compensated_add(so_far, lost[k], widened(new[k]))
-                    else:
-                        new[k] = so_far + widened(new[k]) if k < first_by_row else add(so_far, new[k])
-                return (new, lost), value
+            def step(carry: list[tuple], tile: _Inputs, i: Array, add: Callable) -> tuple[list[tuple], list[Array]]:
+                flat = jax.tree.leaves((factors, tile))
+
+                def of(chosen: dict[int, Array]) -> list[Array]:
+                    factors, tile = jax.tree.unflatten(structure, [chosen.get(k, x) for k, x in enumerate(flat)])
+                    sums = [result.sum for result in self._on_tile(tile, i)]
+                    return [*sums, dot(factors, sums)] if factors else sums
+
+                values, back = jax.vjp(of, {k: flat[k] for k in moving})
+                picks = [[jnp.full_like(x, j == k) for j, x in enumerate(values)] for k in range(len(values))]
+                return [added(both, back(pick)[0], add) for both, pick in zip(carry, picks, strict=True)], values
 
             zeros = {k: jnp.zeros_like(widened(leaves[k]) if k < first_by_row else leaves[k]) for k in moving}
             lost = {k: zero for k, zero in zeros.items() if k < first_by_row and self.compensates}
-            (gradients, _), value = self._scan(jax.tree.unflatten(structure, leaves), step, (zeros, lost), dtype)
-            return value, gradients
+            carry, values = self._scan(inputs, step, [(zeros, lost)] * len(dtypes), dtypes)
+            return values, [gradients for gradients, _ in carry]
 
         @jax.custom_jvp
-        def whole_sum(*leaves: Array) -> Array:
-            return sum_and_gradients(leaves, [])[0]
+        def whole_sums(*leaves: Array) -> list[Array]:
+            return sums_and_gradients(leaves, [])[0]
 
-        def rule(leaves: tuple, tangents: tuple) -> tuple[Array, Array]:
+        def rule(leaves: tuple, tangents: tuple) -> tuple[list[Array], list[Array]]:
             leaves = tuple(map(jnp.asarray, leaves))  # A scalar parameter may arrive as a Python number.
             moving = [k for k, t in enumerate(tangents) if is_floating(leaves[k]) and not isinstance(t, SymbolicZero)]
-            value, gradients = sum_and_gradients(leaves, moving)
-            weights, change = jax.tree.unflatten(structure, leaves).weights, jnp.zeros_like(value)
-            for k, gradient in gradients.items():
-                tangent = tangents[k]
-                if k >= first_by_row and weights is not None:  # Padding's tangent may be NaN.
-                    tangent = kept(leading(live_rows(weights), tangent.ndim) & jnp.isfinite(leaves[k]), tangent, 0)
-                change += (widened(gradient) * widened(tangent)).sum().astype(dtype)
-            return value, change
+            values, gradients = sums_and_gradients(leaves, moving)
+            weights = jax.tree.unflatten(structure, leaves)[1].weights
+            is_masked = bool(jax.tree.leaves(weights))
 
-        whole_sum.defjvp(rule, symbolic_zeros=True)
+            def change(value: Array, gradient: dict[int, Array], weights: AnyArray | None) -> Array:
+                total = jnp.zeros_like(value)
+                for k in moving:
+                    tangent = tangents[k]
+                    if k >= first_by_row and is_masked:  # Padding's tangent may be NaN.
+                        live = True if weights is None else leading(live_rows(weights), tangent.ndim)
+                        tangent = kept(live & jnp.isfinite(leaves[k]), tangent, 0)
+                    total += (widened(gradient[k]) * widened(tangent)).sum().astype(value.dtype)
+                return total
+
+            return values, list(map(change, values, gradients, [*weights, live_in_any(weights)]))
+
+        whole_sums.defjvp(rule, symbolic_zeros=True)
         # Inside shard_map, the gradient of a closed-over value comes back summed over devices. It is not that of
         # this device's sum, so such a case is left to autodiff.
         is_local = len({varying_axes(x) for x in leaves if is_floating(x) and not is_concrete(x)}) <= 1
-        value = whole_sum(*leaves) if is_local else sum_and_gradients(tuple(leaves), [])[0]
-        shape = (self.total_rows, *self.result.shape[1:])
-        return Totals(value, weight_total(self.inputs.weights, shape, value), shape)
+        return whole_sums(*leaves) if is_local else sums_and_gradients(tuple(leaves), [])[0]

@@ -1,7 +1,7 @@
 """A weighted sum and its weight, which add over any split of a batch and are divided once."""
 
 import dataclasses
-from collections.abc import Hashable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,16 +20,19 @@ def weighted_mean(weighted_sum: Array, weight: Array) -> Array:
     return weighted_sum / jnp.where(weight == 0, 1, weight)
 
 
+class Extent(NamedTuple):
+    """All of a loss's `Totals` that is known before it is computed."""
+
+    weight: Array
+    shape: tuple[int, ...]
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Totals:
     sum: Array
     weight: Array
     shape: tuple[int, ...] = jax.tree.static()  # of the loss that was summed
-
-    def across(self, axis_name: Hashable | None) -> "Totals":
-        """The totals over every member of a named axis."""
-        return self if axis_name is None else jax.lax.psum(self, axis_name)
 
     def reduced(self, reduction: str) -> Array:
         return self.sum if reduction == "sum" else weighted_mean(self.sum, self.weight)

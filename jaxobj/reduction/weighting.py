@@ -1,6 +1,9 @@
 """A mask and weights as one array, lined up with the leading axes of a loss."""
 
+import functools
 import math
+import operator
+from collections.abc import Sequence
 from typing import cast
 
 import jax.numpy as jnp
@@ -50,6 +53,19 @@ def is_live(weights: Shaped) -> Shaped:
 
 def live_rows(weights: AnyArray) -> Array:
     return jnp.any(is_live(weights), tuple(range(1, weights.ndim)))
+
+
+def live_in_any(weights: Sequence[AnyArray | None]) -> AnyArray | None:
+    """Where any of several losses is live, on the leading axes that their weights have in common."""
+    if any(w is None for w in weights):
+        return None
+    if len(weights) == 1:
+        return weights[0]
+    live = [is_live(w) for w in weights if w is not None]
+    live = [leading(x, max(map(np.ndim, live))) for x in live]
+    differs = [len(set(lengths) - {1}) > 1 for lengths in zip(*(x.shape for x in live), strict=True)]
+    beyond = tuple(range([*differs, True].index(True), len(differs)))
+    return cast(AnyArray, functools.reduce(operator.or_, [x.any(beyond) for x in live]))
 
 
 def lines_up(weights: AnyArray, shape: tuple[int, ...]) -> bool:

@@ -52,10 +52,10 @@ class Program:
         results = jax.core.eval_jaxpr(self.code.jaxpr, [], *self.closed, *jax.tree.leaves(args))
         return jax.tree.unflatten(jax.tree.structure(self.code.result), results)
 
-    def takes(self, *args: PyTree) -> bool:
-        """Whether these have the types that it was traced for."""
-        traced = self.code.jaxpr.invars[len(self.closed) :]
-        return [variable.aval for variable in traced] == list(map(jax.typeof, jax.tree.leaves(args)))
+    def takes(self, first: PyTree) -> bool:
+        """Whether its first argument was traced with these types."""
+        pairs = zip(self.code.jaxpr.invars[len(self.closed) :], jax.tree.leaves(first), strict=False)
+        return all(variable.aval == jax.typeof(x) for variable, x in pairs)
 
     def with_full_precision(self) -> "Program":
         """With every digit of the operands in its products, which accelerators would round."""

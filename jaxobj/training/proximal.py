@@ -16,11 +16,12 @@ from jax import Array
 from jaxobj.inputs.arrays import promoted
 from jaxobj.inputs.domains import Domain
 from jaxobj.inputs.names import function_name
-from jaxobj.inputs.trees import partition_floats
+from jaxobj.inputs.trees import partition_trained
 from jaxobj.inputs.types import ArrayTree, PyTree
 from jaxobj.objectives.objective import Objective
 from jaxobj.penalties.interface import LeafPenalty
 from jaxobj.training.pairing import as_optimizer, first_state, is_state_seen, require_shapes
+from jaxobj.training.portions import Portion, Told, told
 from jaxobj.training.wrappers import require_harmless_callers, require_plain_steps, states_in
 
 
@@ -63,7 +64,7 @@ def proximal(
 
     def kinked(params: PyTree) -> dict[int, LeafPenalty]:
         """The penalties that a gradient does not describe, by their places among all the leaves."""
-        floats, others = partition_floats(params)
+        floats, others = partition_trained(params)
         return {others.places[k]: p for k, p in objective.penalty.placed(params).kinked.per_leaf(floats).items()}
 
     def init(params: PyTree) -> ProximalState:
@@ -76,7 +77,15 @@ def proximal(
         require_plain_steps(inner_state)
         return ProximalState(jnp.zeros((), jnp.int32), jax.tree.unflatten(structure, subgradient), inner_state)
 
-    def update(grads: PyTree, state: ProximalState, params: PyTree = None, **extra: Any) -> tuple[Any, ProximalState]:
+    def update(grads: PyTree, state: Any, params: PyTree = None, **extra: Any) -> tuple[Any, Any]:
+        if not isinstance(state, Told):
+            return update_on(None, grads, state, params, extra)
+        updates, after = update_on(state.portion, grads, state.state, params, extra)
+        return updates, state._replace(state=after)
+
+    def update_on(
+        portion: Portion | None, grads: PyTree, state: ProximalState, params: PyTree, extra: dict[str, Any]
+    ) -> tuple[Any, ProximalState]:
         if params is None:
             raise ValueError("proximal needs the parameters: call update(grads, state, params).")
         structure: Any
@@ -86,9 +95,10 @@ def proximal(
         given, weights = list(pulls), {i: leaves[i].astype(subgradient[i].dtype) for i in penalties}
         for i, penalty in penalties.items():
             s = subgradient[i]
-            pulls[i] = pulls[i].astype(s.dtype) + jnp.where(penalty.free(weights[i]), 0, s)
-            given[i] = pulls[i].astype(given[i].dtype)
-        updates, inner_state = inner.update(jax.tree.unflatten(structure, given), state.inner, params, **extra)
+            share, usual = (1, 1) if portion is None else (x.astype(s.dtype) for x in portion[:2])
+            pull = pulls[i].astype(s.dtype) + jnp.where(penalty.free(weights[i]), 0, share * s)
+            given[i], pulls[i] = pull.astype(given[i].dtype), pull / usual
+        updates, inner_state = inner.update(structure.unflatten(given), told(state.inner, portion), params, **extra)
 
         count, updates = optax.safe_increment(state.step), structure.flatten_up_to(updates)
         for i, penalty in penalties.items():
@@ -96,7 +106,9 @@ def proximal(
             rate = 0.3 * jax.lax.rsqrt(count.astype(s.dtype)) if averaging is None else averaging
             step, subgradient[i] = _step(penalty, weights[i], u.astype(s.dtype), s, pulls[i], rate)
             updates[i] = step.astype(u.dtype) if u.dtype == leaves[i].dtype else step  # −w must stay exact.
-        return structure.unflatten(updates), ProximalState(count, structure.unflatten(subgradient), inner_state)
+        return structure.unflatten(updates), ProximalState(
+            count, structure.unflatten(subgradient), told(inner_state, None)
+        )
 
     return optax.GradientTransformationExtraArgs(init, update)
 

@@ -1,8 +1,9 @@
-"""The expected loss, and its standard error, from a stream of held-out batches."""
+"""The expected loss and metrics, with their standard errors, from a stream of held-out batches."""
 
+import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -10,104 +11,140 @@ import numpy as np
 from jax import Array
 
 from jaxobj.inputs.arrays import require_untraced
-from jaxobj.inputs.types import PyTree
-from jaxobj.objectives.batch import Batch, is_empty, is_one_batch
+from jaxobj.inputs.results import extensible
+from jaxobj.inputs.types import Loss, PyTree
+from jaxobj.objectives.batch import Batch, is_empty
 from jaxobj.objectives.keys import with_fresh_keys
-from jaxobj.objectives.objective import Objective, batches_for, check_batch, keywords_for, model_loss_of
-from jaxobj.penalties.penalty import Penalty
-from jaxobj.progress import progress_bar
+from jaxobj.objectives.loaders import is_one_batch, length_of
+from jaxobj.objectives.model_loss import ModelLoss
+from jaxobj.objectives.objective import Objective, batches_for, keywords_for, model_loss_of
+from jaxobj.objectives.parts import Parts
+from jaxobj.progress import progress_bar, window_lengths
 from jaxobj.reduction.totals import weighted
-from jaxobj.reduction.weighting import entry_weights
-from jaxobj.tracing.compiling import fresh_jit
+from jaxobj.tracing.programs import trace
+from jaxobj.tracing.scans import LONGEST, Run, Scan
+from jaxobj.uncertainty.moments import Moments
 
 
+@extensible
 class Evaluation(NamedTuple):
-    """`rows` counts those with any live entry, and `weight` is Σ w. One row has a standard error of NaN."""
+    """`rows` counts those with any live entry, and `weight` is Σ w. One row has a standard error of NaN.
+
+    `metrics` holds an `Evaluation` for each. With several losses so does `losses`, and `weight` and `metrics` are
+    under the losses' names.
+    """
 
     mean: float
     standard_error: float
     rows: int
-    weight: float
+    weight: Any
+    metrics: dict[str, Any] | None = None
+    losses: dict[str, "Evaluation"] | None = None
 
     def __repr__(self) -> str:
-        return f"Evaluation({self.mean:.6g} ± {self.standard_error:.2g}, {self.rows} rows)"
+        more = "".join(f", {key}={value}" for key in ("losses", "metrics") if (value := getattr(self, key)))
+        return f"Evaluation({self.mean:.6g} ± {self.standard_error:.2g}, {self.rows} rows{more})"
 
 
-class _Moments(NamedTuple):
-    """Of rows with loss sums s and weights w, where e = s − mean · w."""
-
-    rows: int = 0
-    mean: float = 0.0
-    w: float = 0.0
-    ww: float = 0.0
-    ew: float = 0.0
-    ee: float = 0.0
-
-    def plus(self, s: np.ndarray, w: np.ndarray) -> "_Moments":
-        """With more rows. Everything is re-centred on the new mean, so a large mean cancels nothing."""
-        rows, total = self.rows + int(np.count_nonzero(w)), self.w + w.sum()
-        if not (np.isfinite(s).all() and math.isfinite(self.mean)):
-            return _Moments(rows, sum(s[~np.isfinite(s)].tolist(), float(self.mean)), total, ee=math.nan)
-        shift = (s - self.mean * w).sum() / total if total else 0.0
-        e = s - (self.mean + shift) * w
-        ee = self.ee - 2 * shift * self.ew + shift**2 * self.ww + e @ e
-        ew = self.ew - shift * self.ww + e @ w
-        return _Moments(rows, self.mean + shift, total, self.ww + w @ w, ew, ee)
+def _metrics_by_loss(parts: Parts, metrics: object) -> list[Mapping[str, Loss]]:
+    found: list[Any] = [{} if x is None else x for x in parts.split("metrics", metrics)]
+    if not all(isinstance(x, Mapping) and all(map(callable, x.values())) for x in found):
+        example = parts.named([{"accuracy": "..."}] * len(found))
+        raise TypeError(f"metrics must hold functions of (prediction, target) by name, as in {example}.")
+    return found
 
 
-def _per_row(objective: Objective, params: PyTree, kwargs: dict[str, Any], number: Array, batch: Batch) -> Array:
-    """Each row's weighted loss and its weight, as (2, rows)."""
-    params, kwargs = with_fresh_keys(params, kwargs, number)
-    values = model_loss_of(objective, "evaluate").entries(params, batch, kwargs)
-    weights = weighted(jnp.ones_like(values), entry_weights(batch.mask, batch.weight))
-    return jnp.stack([x.sum(tuple(range(1, values.ndim))).ravel() for x in (values, weights)])
+def _per_row(
+    data: ModelLoss, functions: list[list[Loss]], params: PyTree, kwargs: dict[str, Any], batch: Batch
+) -> list[Array]:
+    """For each function, each row's weighted sum and its weight, as (2, rows)."""
+    return [
+        jnp.stack([x.sum(tuple(range(1, x.ndim))).ravel() for x in (values, weighted(jnp.ones_like(values), weights))])
+        for entries, weights in zip(
+            data.entries(functions, params, batch, kwargs), data.parts.weights(batch), strict=True
+        )
+        for values in entries
+    ]
 
 
-def _results(objective: Objective, params: PyTree, batches: Iterable, kwargs: dict[str, Any]) -> Iterator[np.ndarray]:
-    """`_per_row` of each batch that has rows. A result is read while the device works on the next."""
-    per_row = fresh_jit(_per_row, objective, params, kwargs)
+def _rows(
+    data: ModelLoss, functions: list[list[Loss]], fixed: tuple, batches: Iterable[Batch], longest: int
+) -> Iterator[list[np.ndarray]]:
+    """`_per_row` of the batches, some at a time. A result is read while the device works on the next."""
 
-    def read(batch: Batch, result: Array) -> np.ndarray:
-        values = np.asarray(result)
-        if np.isnan(values).any():
-            check_batch(objective, params, batch, kwargs)
-        return values
+    def step(params: PyTree, kwargs: dict[str, Any], _: None, batch: Batch, number: Array) -> tuple[None, list[Array]]:
+        params, kwargs = with_fresh_keys(params, kwargs, number)
+        return None, _per_row(data, functions, params, kwargs, batch)
 
-    pending = None
-    for number, batch in enumerate(batches):
-        if not is_empty(batch):
-            result = per_row(np.int32(number), batch)
-            if pending is not None:
-                yield read(*pending)
-            pending = batch, result
+    def read(run: Run, wait: Callable[[], list[np.ndarray]]) -> list[np.ndarray]:
+        results = wait()
+        for i in np.flatnonzero(np.any([np.isnan(x).any((1, 2)) for x in results], 0)):
+            trace(functools.partial(_per_row, data, functions, batch=run.batches[i]), fixed=fixed)  # It may say why.
+        return results
+
+    scan = Scan(step, *fixed, longest=longest)
+    pending: tuple[Run, Callable] | None = None
+    numbered = ((number, batch) for number, batch in enumerate(batches) if not is_empty(batch))
+    for length in window_lengths(longest):
+        before = pending
+        for run in scan.runs(itertools.islice(numbered, length)):
+            earlier, pending = pending, (run, scan(None, run)[1])
+            if earlier is not None:
+                yield read(*earlier)
+        if pending is before:
+            break
     if pending is not None:
         yield read(*pending)
 
 
 def evaluate(
-    objective: Objective, params: PyTree, batches: Iterable[object], *, progress: bool = True, **model_kwargs: Any
+    objective: Objective,
+    params: PyTree,
+    batches: Iterable[object],
+    *,
+    metrics: Mapping[str, Loss] | Mapping[str, Mapping[str, Loss]] | None = None,
+    progress: bool = True,
+    **model_kwargs: Any,
 ) -> Evaluation:
     """The mean loss Σ w·ℓ / Σ w over one batch or an iterable of them, without the penalty.
 
     The standard error takes rows as independent, and lets the entries within a row, such as a sequence's
-    tokens, be correlated. Batches may differ in size, and are streamed in constant memory.
+    tokens, be correlated. Batches may differ in size, and are streamed in constant memory. `metrics` are more
+    functions of (prediction, target), with a value per example, that are averaged in the same pass.
 
     >>> import jaxobj as jo
     >>> error = jo.objective(lambda w, x: w * x, jo.absolute_error)
     >>> evaluate(error, 0.0, [(np.ones(1), np.array([1.0])), (np.ones(2), np.array([2.0, 3.0]))])
     Evaluation(2 ± 0.58, 3 rows)
     """
-    require_untraced("evaluate", (params, model_kwargs), "Loop in Python, or use objective.terms(...).loss.")
-    objective = Objective(model_loss_of(objective, "evaluate"), Penalty())
-    batches = [batches] if is_one_batch(batches) else batches
-    moments = _Moments()
-    total = len(batches) if isinstance(batches, Sized) else None
+    data = model_loss_of(objective, "evaluate")
+    require_untraced("evaluate", (params, model_kwargs, objective.scales), "Loop in Python, or use objective.terms.")
+    parts, by_loss = data.parts, _metrics_by_loss(data.parts, metrics)
+    functions = [[loss, *more.values()] for loss, more in zip(parts.losses, by_loss, strict=True)]
+    *firsts, count = itertools.accumulate(map(len, functions), initial=0)
+    batches = [batches] if is_one_batch(batches, data.unpack) else batches
+    moments, rows, are_paired, total = Moments(count), 0, True, length_of(batches)
     with progress_bar(batches_for(objective, batches, model_kwargs), total, "batch", progress) as bar:
-        results = _results(objective, params, bar, keywords_for(model_kwargs))
-        while some := list(itertools.islice(results, 32)):
-            moments = moments.plus(*np.concatenate(some, 1, dtype=np.float64))
-    if not moments.rows:
+        fixed = params, keywords_for(model_kwargs)
+        for results in _rows(data, functions, fixed, bar, 1 if total is not None and total < 8 else LONGEST):
+            table = np.zeros((2, count, len(results[0]), max(x.shape[2] for x in results)))
+            for k, x in enumerate(results):
+                table[:, k, :, : x.shape[2]] = x.swapaxes(0, 1)
+            sums, weights = table.reshape(2, count, -1)
+            moments.add(sums, weights)
+            rows += int(np.count_nonzero(weights[firsts].any(0)))
+            are_paired &= len({results[k].shape for k in firsts}) == 1
+    if not rows:
         raise ValueError("There is no live row to evaluate: the batches are empty, spent, or wholly masked.")
-    n = moments.rows
-    error = math.sqrt(max(moments.ee, 0) * n / (n - 1)) / moments.w if n > 1 else math.nan
-    return Evaluation(float(moments.mean), float(error), n, float(moments.w))
+
+    def alone(k: int) -> Evaluation:
+        own = int(moments.rows[k])
+        return Evaluation(*moments.combined({k: 1.0}, own), own, float(moments.weight[k]))
+
+    found = [{name: alone(k) for k, name in enumerate(more, i + 1)} for i, more in zip(firsts, by_loss, strict=True)]
+    losses = [alone(k)._replace(metrics=more or None) for k, more in zip(firsts, found, strict=True)]
+    if objective.scales is None:
+        return losses[0]
+    mean, error = moments.combined(dict(zip(firsts, map(float, objective.scales), strict=True)), rows)
+    weight, measured = parts.named([x.weight for x in losses]), {k: x for k, x in parts.named(found).items() if x}
+    return Evaluation(mean, error if are_paired else math.nan, rows, weight, measured or None, parts.named(losses))

@@ -10,12 +10,11 @@ import pytest
 from sklearn.datasets import load_digits
 
 import jaxobj as jo
-from tests.compare import assert_close
+from tests.compare import assert_close, needs_nnx
 
 X, Y = load_digits(return_X_y=True)
 BATCH = (X[:256] / 16).astype(np.float32), Y[:256]
 KEY = jax.random.key(0)
-needs_nnx = pytest.mark.xfail(jax.__version_info__ >= (0, 12), raises=ImportError, reason="NNX 0.12 imports internals")
 
 
 def taken(params):

@@ -12,6 +12,7 @@ from tests.compare import assert_close
 
 MEAN = jo.objective(lambda w, x: w * x, jo.squared_error)
 LOOKS_UP = jo.objective(lambda w, x, keys: w * x * keys.sum(), jo.squared_error)
+COUNTS = jo.objective(lambda w, x, state: (w * x, len(x)), jo.squared_error, has_aux=True)
 ONES, Y = np.ones(10), np.arange(10.0)
 
 
@@ -30,11 +31,11 @@ def test_the_key_shuffles():
 
 
 def test_an_iterable_matches_a_loop_in_numpy():
-    batches, w, history = [(ONES[:4], Y[:4]), jo.Batch(ONES[4:], Y[4:])], 0.0, []
-    for _, y, *_ in batches * 40:
+    batches, w, history = [(ONES[:5], Y[:5]), jo.Batch(ONES[5:], Y[5:])], 0.0, []
+    for _, y, *_ in batches * 100:
         history.append(((w - y) ** 2).mean())
         w -= 0.02 * (w - y).mean()
-    for data, epochs in (batches, 40), (iter(batches * 40), 1):
+    for data, epochs in (batches, 100), (iter(batches * 100), 1):
         fit = jo.fit(MEAN, 0.0, data, optax.sgd(0.01), epochs=epochs)
         assert_close((fit.params, fit.history), (w, np.array(history)))
 
@@ -100,6 +101,42 @@ def test_divergence_and_a_last_bad_update():
     assert caught.value.params == 0
 
 
+@pytest.mark.parametrize("opaque", [False, True])
+def test_sam_matches_its_formula_and_ends_outside_an_adversarial_step(opaque):
+    sam = optax.contrib.sam(optax.sgd(0.1), optax.sgd(0.05), opaque_mode=opaque)
+    w, data = 0.0, (ONES, 3 * ONES)
+    for _ in range(3):
+        w -= 0.2 * (w + 0.1 * (w - 3) - 3)
+    assert_close(jo.fit(MEAN, 0.0, data, sam, epochs=3 if opaque else 7).params, w)
+    if opaque:
+        with pytest.raises(ValueError, match="second gradient"):
+            jo.fit(MEAN, 0.0, data, jo.accumulate(sam, MEAN, 2))
+
+
+def test_apply_if_finite_skips_a_bad_batch_until_it_gives_up():
+    sums = jo.objective(lambda w, x, state: (w * x, state + x.sum()), jo.squared_error, has_aux=True)
+    good, bad, skips = (ONES, ONES), (ONES * np.nan, ONES), optax.apply_if_finite(optax.sgd(0.1), 2)
+    fit = jo.fit(sums, 0.0, [good, bad, good, jo.Batch(*good, weight=1.0), bad], skips, model_state=0.0)
+    assert_close((fit.params, fit.model_state), (1 - 0.8**3, 30))
+    assert np.isnan(fit.history).tolist() == [False, True, False, False, True]
+    for data, step in ([good, bad, bad, bad, good], 3), ([bad], 0):
+        with pytest.raises(jo.NonFiniteLoss, match=f"step {step}. That batch holds NaN") as caught:
+            jo.fit(MEAN, 0.0, data, skips)
+        assert_close(caught.value.params, 0.2 if step else 0)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_narrow_parameters_train(dtype):
+    def model(w, x):
+        assert w.dtype == dtype
+        return w * x
+
+    fit = jo.fit(
+        jo.objective(model, jo.squared_error), jnp.zeros((), dtype), (ONES, 3 * ONES), optax.adam(1e-3), epochs=9000
+    )
+    assert fit.params.dtype == dtype and fit.params == 3
+
+
 def test_a_long_run_shows_a_bar_and_a_short_one_does_not(capsys):
     def slowly():
         for _ in range(8):
@@ -117,6 +154,19 @@ def test_a_long_run_shows_a_bar_and_a_short_one_does_not(capsys):
     [
         (MEAN, iter([(ONES, Y)]), {"epochs": 2}, ValueError, "spent"),
         (LOOKS_UP, (ONES, Y), {"model_kwargs": {"keys": np.ones((3, 2), np.uint32)}}, Exception, "another dtype"),
+        (
+            jo.objective(jnp.multiply, jo.huber, reduction="sum", penalty=jnp.abs),
+            iter([(ONES, Y)]),
+            {},
+            ValueError,
+            "no length",
+        ),
+        (MEAN, (ONES, Y), {"model_state": 0.0}, ValueError, "has_aux=True"),
+        (COUNTS, (ONES, Y), {"model_state": {"n": 0}}, ValueError, "next state"),
+        (COUNTS, (ONES, Y), {"model_state": 0, "model_kwargs": {"state": 0}}, ValueError, "leave that out"),
+        (MEAN, (ONES, Y), {"resume": {"params": 0.0}}, TypeError, "template"),
+        (MEAN, (ONES, Y), {"resume": jo.Fit(0.0, Y, optax.adam(1).init(0.0))}, ValueError, "another optimizer"),
+        (MEAN, (ONES, Y), {"on_epoch": []}, TypeError, "function"),
         (MEAN, [], {}, ValueError, "no batches"),
         (MEAN, [(ONES, Y)], {"batch_size": 2}, ValueError, "iterable"),
         (MEAN, (ONES, Y, Y), {}, ValueError, "jo.Batch"),

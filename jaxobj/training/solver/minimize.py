@@ -11,7 +11,7 @@ from jax import Array
 from jaxobj.inputs.arrays import is_concrete, promoted
 from jaxobj.inputs.conversion import as_array
 from jaxobj.inputs.domains import NON_NEGATIVE, require_count
-from jaxobj.inputs.trees import Others, partition_floats, trainable
+from jaxobj.inputs.trees import Others, partition_trained, trainable
 from jaxobj.inputs.types import ArrayLike, ObjectiveFunction, Params, PyTree
 from jaxobj.numerics.cpu import by_platform
 from jaxobj.objectives.model_loss import ModelLoss
@@ -19,7 +19,7 @@ from jaxobj.objectives.objective import Objective, batch_for, check_batch, keywo
 from jaxobj.penalties.kinds import Kind
 from jaxobj.penalties.penalty import Penalty, l1
 from jaxobj.penalties.placed import Placed
-from jaxobj.tracing.compiling import compiled
+from jaxobj.tracing.compiling import compiled, on_device
 from jaxobj.tracing.programs import trace
 from jaxobj.training.solver.descent import Descent
 from jaxobj.training.solver.problem import Problem, Smooth, with_penalty
@@ -48,21 +48,23 @@ def _run(
 ) -> Any:
     """`fn(smooth, penalty, floats, *options)`, compiled. Its first result is NaN if a target or weight is bad."""
     batch, kwargs = batch_for(objective, batch, kwargs), keywords_for(kwargs)
-    floats, others = partition_floats(params)
+    floats, others = partition_trained(params)
     floats = [promoted(x)[0] for x in floats]
     data, cleaned = (
         objective.data.cleaned_once(batch) if isinstance(objective.data, ModelLoss) else (objective.data, batch)
     )
-    smooth = Objective(data, Penalty(functions=objective.penalty.functions))
+    smooth = Objective(data, Penalty(functions=objective.penalty.functions), objective.scales)
 
-    def value_and_gradient(others: Others, batch: object, kwargs: dict[str, Any], floats: list[Array]) -> tuple:
+    def value_and_gradient(
+        smooth: Objective, others: Others, batch: object, kwargs: dict[str, Any], floats: list[Array]
+    ) -> tuple:
         def value(floats: list[Array]) -> Array:
             keywords = jax.tree.map(lambda x: x, kwargs)  # A copy, whose NNX streams the model may draw from.
             return smooth.total(smooth.terms(others.combine(floats), batch, **keywords))
 
         return jax.value_and_grad(value)(floats)
 
-    program = trace(value_and_gradient, floats, fixed=(others, cleaned, kwargs))
+    program = trace(value_and_gradient, floats, fixed=(on_device(smooth), others, cleaned, kwargs))
     bound = jax.tree_util.Partial(fn, program, objective.penalty.placed(params))
     results = compiled(_in_full_precision, bound)(floats, *options)
     first = jax.tree.leaves(results)[0]
@@ -123,7 +125,7 @@ def minimize(
         _solve, penalized(objective, None), params, batch, model_kwargs, tolerance, max_steps
     )
     value, *floats = _not_differentiable([value, *floats])
-    return Solution(partition_floats(params)[1].combine(floats), value, converged, steps)
+    return Solution(partition_trained(params)[1].combine(floats), value, converged, steps)
 
 
 def _solve(

@@ -1,0 +1,1 @@
+"""The minibatch loop behind `fit`."""

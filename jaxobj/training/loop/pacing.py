@@ -1,0 +1,104 @@
+"""How much each batch counts, so that the steps of an epoch add up to a multiple of the whole objective.
+
+A mean's batch counts as its Σ w over that of a usual batch. A sum's batch counts in full, with its share of the
+penalty. Dividing each batch by its own Σ w, or giving each the whole penalty, would move the minimiser.
+"""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxobj.inputs.arrays import on_host_if_concrete, working_dtype
+from jaxobj.inputs.types import AnyArray, Numeric
+from jaxobj.reduction.totals import Extent
+from jaxobj.training.portions import Portion
+
+
+class Place(NamedTuple):
+    """What a source of batches knows of the one at hand."""
+
+    weights: list[Array]  # each loss's Σ w in a usual batch
+    fraction: Numeric  # of the data, in a usual batch
+    fill: Numeric  # this batch's rows, over a usual one's
+    mean_fill: Numeric  # over an epoch
+    batches: Numeric
+    is_last: Array | bool
+
+
+def paced(extents: list[Extent], place: Place, *, is_mean: bool, is_even: bool) -> tuple[list[Numeric], Portion]:
+    """What to multiply each loss by, and the portion. If `is_even`, all steps have one share of the penalty."""
+    fill = place.mean_fill if is_even else place.fill
+    ratios: list[Numeric] = [1.0] * len(extents)
+    divisor: Numeric
+    share, usual, divisor = fill * place.fraction, place.fraction, 1.0
+    if is_mean:
+        ratios = [_ratio(extent.weight, weight, fill) for extent, weight in zip(extents, place.weights, strict=True)]
+        share, usual, divisor = ratios[0] if len(ratios) == 1 and not is_even else fill, 1.0, place.weights[0]
+    numbers = [jnp.asarray(x, extents[0].weight.dtype) for x in (share, usual, divisor, place.batches)]
+    return ratios, Portion._make([*numbers, jnp.asarray(place.is_last)])
+
+
+def _ratio(weight: Array, usual: Array, otherwise: Numeric) -> Array:
+    return jnp.where(usual == 0, otherwise, weight / jnp.where(usual == 0, 1, usual)).astype(weight.dtype)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class ArrayPace:
+    """Of arrays, whose total weight is known beforehand."""
+
+    densities: list[Numeric]  # each loss's mean weight
+    count: int = jax.tree.static()
+    size: int = jax.tree.static()
+
+    @classmethod
+    def of(cls, weights: list[AnyArray | None], count: int, size: int) -> "ArrayPace":
+        def density(weights: AnyArray | None) -> Numeric:
+            if weights is None:
+                return 1.0
+            xp, weights = on_host_if_concrete(weights)
+            return weights.mean(dtype=np.float64 if xp is np else working_dtype())
+
+        return cls(list(map(density, weights)), count, size)
+
+    @property
+    def steps(self) -> int:
+        return -(-self.count // self.size)
+
+    def place(self, extents: list[Extent], rows: int, step: Array) -> Place:
+        """That of this step of an epoch, which has this many rows."""
+        weights = [
+            jnp.asarray(density * (math.prod(shape) * self.size / rows), weight.dtype)
+            for density, (weight, shape) in zip(self.densities, extents, strict=True)
+        ]
+        fill, full_batches = rows / self.size, self.count / self.size
+        return Place(weights, 1 / full_batches, fill, full_batches / self.steps, step + fill, step == self.steps - 1)
+
+
+class Tally(NamedTuple):
+    """Of a stream, whose usual batch is the mean of those seen. It moves only between epochs, once one has ended."""
+
+    running: Array  # for each loss
+    settled: Array
+    batches: Array  # in `running`
+    step: Array  # of this epoch
+    length: Array  # of an epoch, or 0 if that is not known
+
+    @classmethod
+    def first(cls, losses: int, length: int) -> "Tally":
+        zeros, zero = np.zeros(losses, working_dtype()), np.int32(0)
+        return cls(*jax.device_put((zeros, zeros, zero, zero, np.int32(length))))
+
+    def place(self, extents: list[Extent], is_last: Array) -> tuple[Place, "Tally"]:
+        weights = jax.lax.stop_gradient(jnp.stack([x.weight for x in extents]).astype(self.running.dtype))
+        counts = jnp.isfinite(weights).all()  # A bad batch may be skipped.
+        batches, step = self.batches + counts, self.step + 1
+        running = jnp.where(counts, self.running + (weights - self.running) / batches, self.running)
+        usual = jnp.where(self.settled == 0, running, self.settled)
+        after = Tally(running, jnp.where(is_last, running, self.settled), batches, step * ~is_last, self.length)
+        return Place(list(usual), 1 / jnp.maximum(self.length, 1).astype(usual.dtype), 1.0, 1.0, step, is_last), after
