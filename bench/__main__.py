@@ -10,7 +10,7 @@ from pathlib import Path
 import jax
 import optax
 
-from bench import head, importing, interfaces, losses, solvers, training, uncertainty
+from bench import head, importing, interfaces, loops, losses, solvers, training, uncertainty
 from bench.timing import OURS, Row
 
 SUITES = {
@@ -21,7 +21,7 @@ SUITES = {
         losses.others,
         interfaces.interfaces,
         training.steps,
-        training.loops,
+        loops.loops,
         uncertainty.uncertainty,
         head.head,
         solvers.solvers,

@@ -5,11 +5,9 @@ from collections.abc import Iterator
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
 import jaxobj as jo
-from bench import peers
-from bench.timing import OURS, Contender, Row, jitted, race
+from bench.timing import OURS, Row, jitted, race
 
 
 def _entropy(z):
@@ -45,19 +43,6 @@ def _calibration(z, y):
     return jnp.abs(gaps).sum() / len(y)
 
 
-def _evaluate(x, y, rows: int) -> Row:
-    per_row = jax.jit(optax.softmax_cross_entropy_with_integer_labels)
-    objective = jo.objective(lambda _, x: x, jo.cross_entropy)
-    batches = [(x[i : i + rows], y[i : i + rows]) for i in range(0, len(y) - rows + 1, rows)]
-
-    def by_hand():
-        values = np.concatenate([per_row(*batch) for batch in batches], dtype=float)
-        return values.mean(), values.std(ddof=1) / len(values) ** 0.5
-
-    pair = {OURS: Contender(lambda: jo.evaluate(objective, None, batches)[:2]), "jax": Contender(by_hand)}
-    return race("uncertainty", f"evaluate, {len(batches)} batches of {rows} rows", pair)
-
-
 def uncertainty(full: bool) -> Iterator[Row]:
     for shape in [(5, 3000, 100)] + [(5, 32, 7), (8, 60_000, 4)] * full:
         rng = np.random.default_rng(0)
@@ -85,6 +70,3 @@ def uncertainty(full: bool) -> Iterator[Row]:
                 {OURS: jitted(ours, *args), "jax": jitted(peer, *args)},
                 tolerance=1e-2,
             )
-        yield _evaluate(np.asarray(rows), np.asarray(labels), len(labels) // 20)
-    x, y = peers.CORE["cross_entropy"].data(rng, (256_000, 100))
-    yield _evaluate(x, y, 256)

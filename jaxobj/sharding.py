@@ -28,6 +28,7 @@ def shard_count(x: jax.Array, axis: int = 0) -> int:
     return math.gcd(x.shape[axis], math.prod(mesh.shape[name] for name in (*mesh.auto_axes, *_split_by(x, axis))))
 
 
+@jax.jit
 def take_rows(x: jax.Array, index: jax.Array) -> jax.Array:
     """`x[index]` for indices in range. Under explicit sharding, the rows are spread as those of `x` if they divide."""
     sharding = jax.typeof(x).sharding

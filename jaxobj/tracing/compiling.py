@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from jaxobj.inputs.types import PyTree
 
@@ -26,4 +25,4 @@ def _jitted(driver: Callable[..., Any], structure: Any) -> Callable[..., Any]:
 
 
 def on_device(tree: PyTree) -> Any:
-    return jax.tree.map(lambda x: x if isinstance(x, jax.Array | jax.Ref) else jnp.asarray(x), tree)
+    return jax.tree.map(lambda x: x if isinstance(x, jax.Array | jax.Ref) else jax.device_put(x), tree)

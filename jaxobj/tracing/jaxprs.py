@@ -1,8 +1,11 @@
 """Read and rewrite jaxprs, through `jax.extend`."""
 
 import dataclasses
+import functools
 import hashlib
+import itertools
 import operator
+import weakref
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
@@ -49,9 +52,15 @@ def _with_own_literals(equation: Any) -> JaxprEqn:
     )
 
 
+@functools.cache
+def _left_alone_by(change: Callable[[JaxprEqn], JaxprEqn]) -> weakref.WeakSet:
+    return weakref.WeakSet()
+
+
 def _rewritten(jaxpr: Jaxpr, change: Callable[[JaxprEqn], JaxprEqn]) -> Jaxpr:
     """`change` applied to each equation at any depth. What it leaves alone stays the same object, for JAX's caches."""
     done: dict[int, Any] = {}
+    unchanged = _left_alone_by(change)
 
     def same(old: Iterable[Any], new: Iterable[Any]) -> bool:
         return all(map(operator.is_, old, new))
@@ -62,10 +71,12 @@ def _rewritten(jaxpr: Jaxpr, change: Callable[[JaxprEqn], JaxprEqn]) -> Jaxpr:
 
     def of(node: Any) -> Any:
         if isinstance(node, Jaxpr):
-            if id(node) not in done:
-                equations = list(map(of_equation, node.eqns))
-                done[id(node)] = node if same(node.eqns, equations) else node.replace(eqns=equations)
-            return done[id(node)]
+            if node not in unchanged and id(node) not in done:
+                if same(node.eqns, equations := list(map(of_equation, node.eqns))):
+                    unchanged.add(node)
+                else:
+                    done[id(node)] = node.replace(eqns=equations)
+            return done.get(id(node), node)
         if isinstance(node, ClosedJaxpr):
             return node if (inner := of(node.jaxpr)) is node.jaxpr else node.replace(jaxpr=inner)
         if type(node) is tuple and not same(node, items := tuple(map(of, node))):
@@ -75,13 +86,14 @@ def _rewritten(jaxpr: Jaxpr, change: Callable[[JaxprEqn], JaxprEqn]) -> Jaxpr:
     return of(jaxpr)
 
 
-def with_full_precision(jaxpr: Jaxpr) -> Jaxpr:
-    def change(equation: JaxprEqn) -> JaxprEqn:
-        if equation.primitive not in _PRODUCTS or equation.params["precision"] not in _ROUNDED:
-            return equation
-        return equation.replace(params=equation.params | {"precision": (jax.lax.Precision.HIGHEST,) * 2})
+def _in_full_precision(equation: JaxprEqn) -> JaxprEqn:
+    if equation.primitive not in _PRODUCTS or equation.params["precision"] not in _ROUNDED:
+        return equation
+    return equation.replace(params=equation.params | {"precision": (jax.lax.Precision.HIGHEST,) * 2})
 
-    return _rewritten(jaxpr, change)
+
+def with_full_precision(jaxpr: Jaxpr) -> Jaxpr:
+    return _rewritten(jaxpr, _in_full_precision)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,51 +104,47 @@ class _Held:
     value: object = dataclasses.field(compare=False)
 
 
-def identity(jaxpr: Jaxpr) -> Hashable:
-    """Every operation, operand and parameter, as one value.
+class Identity:
+    """Stands for all the jaxprs with the same operations, operands and parameters."""
 
-    A parameter of an unknown kind is compared as JAX compares it, so the worst that it can cause is a compilation.
-    """
-    numbers: dict[int, int] = {}
-    parts: list[Hashable] = []
 
-    def of_jaxpr(node: Any) -> Hashable:
-        inner = node.jaxpr if isinstance(node, ClosedJaxpr) else node
-        places: dict[Any, int] = {}
+_BY_CONTENT: weakref.WeakValueDictionary[Hashable, Identity] = weakref.WeakValueDictionary()
+_BY_JAXPR: weakref.WeakKeyDictionary[Jaxpr, Identity] = weakref.WeakKeyDictionary()  # JAX hands many out again.
 
-        def defined(variables: list[Any]) -> tuple:
-            places.update({variable: len(places) + i for i, variable in enumerate(variables)})
-            return tuple(variable.aval for variable in variables)
 
-        def used(atoms: list[Any]) -> tuple:
-            return tuple((x.aval, of(x.val)) if isinstance(x, Literal) else places[x] for x in atoms)
+def identity(jaxpr: Jaxpr) -> Identity:
+    """A parameter of an unknown kind is compared as JAX compares it, so the worst it can cause is a compilation."""
+    if (known := _BY_JAXPR.get(jaxpr)) is not None:
+        return known
+    inputs = [*jaxpr.constvars, *jaxpr.invars]
+    variables = inputs + [variable for e in jaxpr.eqns for variable in e.outvars]
+    places = dict(zip(map(id, variables), itertools.count()))
 
-        def of_equation(e: JaxprEqn) -> tuple:
-            params = {"call": e.params["call_jaxpr"]} if e.primitive in _CALLS_WITH_RULES else e.params
-            return e.primitive, e.ctx, of(params), used(e.invars), defined(e.outvars)
+    def used(atoms: list[Any]) -> tuple:
+        return tuple([(x.aval, _content(x.val)) if isinstance(x, Literal) else places[id(x)] for x in atoms])
 
-        constants = of(node.consts) if isinstance(node, ClosedJaxpr) else None
-        arguments = defined([*inner.constvars, *inner.invars])
-        return constants, arguments, tuple(map(of_equation, inner.eqns)), used(inner.outvars)
+    def of_equation(e: JaxprEqn) -> tuple:
+        params = {"call": e.params["call_jaxpr"]} if e.primitive in _CALLS_WITH_RULES else e.params
+        return e.primitive, e.ctx, _content(params), used(e.invars), len(e.outvars)
 
-    def of(x: Any) -> Any:
-        if isinstance(x, Jaxpr | ClosedJaxpr):
-            if id(x) not in numbers:  # One that is called many times is read once.
-                parts.append(of_jaxpr(x))
-                numbers[id(x)] = len(parts)
-            return Jaxpr, numbers[id(x)]
-        if isinstance(x, dict):
-            return dict, tuple((key, of(value)) for key, value in x.items())
-        if isinstance(x, tuple | list):
-            return type(x), tuple(map(of, x))
-        if isinstance(x, float | complex):
-            return type(x), repr(x)  # which tells 0.0 from −0.0, and finds NaN equal to itself
-        if isinstance(x, jax.Array | jax.Ref):
-            return _Held(id(x), x)
-        if hasattr(type(x), "__array__"):  # NumPy's, inside the user's own jit or loop, where it stays a constant
-            x = np.asarray(x)
-            return x.dtype, x.shape, hashlib.sha256(x.tobytes()).digest()
-        return (type(x), x) if isinstance(x, Hashable) else _Held(id(x), x)
+    content = len(inputs), *[x.aval for x in variables], *map(of_equation, jaxpr.eqns), used(jaxpr.outvars)
+    return _BY_JAXPR.setdefault(jaxpr, _BY_CONTENT.setdefault(content, Identity()))
 
-    of(jaxpr)
-    return tuple(parts)
+
+def _content(x: Any) -> Any:
+    if x is None or type(x) in (bool, int, str):
+        return type(x), x
+    if isinstance(x, dict):
+        return dict, *[(key, _content(value)) for key, value in x.items()]
+    if isinstance(x, tuple | list):
+        return type(x), *map(_content, x)
+    if isinstance(x, ClosedJaxpr):
+        return identity(x.jaxpr), _content(x.consts)
+    if isinstance(x, Jaxpr):
+        return identity(x)
+    if isinstance(x, float | complex):
+        return type(x), repr(x)  # which tells 0.0 from −0.0, and finds NaN equal to itself
+    if hasattr(type(x), "__array__") and not isinstance(x, jax.Array | jax.Ref):
+        x = np.asarray(x)  # NumPy's, inside the user's own jit or loop, where it stays a constant
+        return x.dtype, x.shape, hashlib.sha256(x.tobytes()).digest()
+    return (type(x), x) if type(x).__hash__ and not isinstance(x, jax.Array | jax.Ref) else _Held(id(x), x)

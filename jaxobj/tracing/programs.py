@@ -24,14 +24,13 @@ class Code:
     result: Any  # a tree of shapes and dtypes
 
     @functools.cached_property
-    def _key(self) -> tuple[int, Hashable]:
+    def _key(self) -> Hashable:
         from jaxobj.tracing.jaxprs import identity
 
-        key = identity(self.jaxpr), jax.tree.structure(self.result)
-        return hash(key), key
+        return identity(self.jaxpr), jax.tree.structure(self.result)
 
     def __hash__(self) -> int:
-        return self._key[0]
+        return hash(self._key)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Code) and self._key == other._key

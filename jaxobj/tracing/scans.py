@@ -1,6 +1,7 @@
 """Run a user's step on many batches in one call to the device, since a call costs as much as a small step."""
 
-from collections.abc import Callable, Iterable, Iterator
+import math
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -114,23 +115,22 @@ class Scan:
             return 1
         return min(max(_BYTES // max(sum(x.nbytes for x in leaves if is_array(x)), 1), 1), self._longest)
 
-    def runs(self, marked: Iterable[tuple[int, PyTree]]) -> Iterator[Run]:
-        run = None
+    def runs(self, marked: Iterable[tuple[int, PyTree]], most: float = math.inf) -> list[Run]:
+        """The batches in runs. It stops taking them once `most` runs are full."""
+        runs: list[Run] = []
+        full = 0
         for mark, batch in marked:
             leaves, structure = jax.tree.flatten(batch)
             types = structure, *map(self._type_of, leaves)
-            if run is not None and run.types != types:
-                yield run
-                run = None
-            run = run or Run([], [], [], types, self._capacity(leaves))
+            if not runs or runs[-1].types != types or len(runs[-1].batches) == runs[-1].capacity:
+                runs.append(Run([], [], [], types, self._capacity(leaves)))
+            run = runs[-1]
             run.batches.append(batch)
             run.marks.append(mark)
             run.leaves.append(leaves)
-            if len(run.batches) == run.capacity:
-                yield run
-                run = None
-        if run is not None:
-            yield run
+            if (full := full + (len(run.batches) == run.capacity)) == most:
+                break
+        return runs
 
     def __call__(self, state: PyTree, run: Run) -> tuple[Any, Callable[[], Any]]:
         """The state after the run, and a function that waits for its results and gives them stacked."""

@@ -67,34 +67,32 @@ def _per_row(
     ]
 
 
-def _rows(
+def _tables(
     data: ModelLoss, functions: list[list[Loss]], fixed: tuple, batches: Iterable[Batch], longest: int
 ) -> Iterator[list[np.ndarray]]:
-    """`_per_row` of the batches, some at a time. A result is read while the device works on the next."""
+    """`_per_row` of the batches, some at a time, as (2, rows). They are read while the device works on the next."""
 
     def step(params: PyTree, kwargs: dict[str, Any], _: None, batch: Batch, number: Array) -> tuple[None, list[Array]]:
         params, kwargs = with_fresh_keys(params, kwargs, number)
         return None, _per_row(data, functions, params, kwargs, batch)
 
-    def read(run: Run, wait: Callable[[], list[np.ndarray]]) -> list[np.ndarray]:
-        results = wait()
-        for i in np.flatnonzero(np.any([np.isnan(x).any((1, 2)) for x in results], 0)):
-            trace(functools.partial(_per_row, data, functions, batch=run.batches[i]), fixed=fixed)  # It may say why.
-        return results
+    def read(sent: list[tuple[Run, Callable[[], list[np.ndarray]]]]) -> list[np.ndarray]:
+        results = [wait() for _, wait in reversed(sent)][::-1]  # Only the first of these waits.
+        tables = [np.hstack([x.swapaxes(0, 1).reshape(2, -1) for x in xs]) for xs in zip(*results, strict=True)]
+        for (run, _), result in zip(sent, results, strict=True) if any(np.isnan(x).any() for x in tables) else ():
+            for i in np.flatnonzero(np.any([np.isnan(x).any((1, 2)) for x in result], 0)):
+                trace(functools.partial(_per_row, data, functions, batch=run.batches[i]), fixed=fixed)  # It may raise.
+        return tables
 
-    scan = Scan(step, *fixed, longest=longest)
-    pending: tuple[Run, Callable] | None = None
+    scan, lengths, pending = Scan(step, *fixed, longest=longest), window_lengths(longest), None
     numbered = ((number, batch) for number, batch in enumerate(batches) if not is_empty(batch))
-    for length in window_lengths(longest):
-        before = pending
-        for run in scan.runs(itertools.islice(numbered, length)):
-            earlier, pending = pending, (run, scan(None, run)[1])
-            if earlier is not None:
-                yield read(*earlier)
-        if pending is before:
-            break
+    # Batches are kept until they have been checked, so no more than a few large ones are sent at once.
+    while sent := [(run, scan(None, run)[1]) for run in scan.runs(itertools.islice(numbered, next(lengths)), 8)]:
+        if pending is not None:
+            yield read(pending)
+        pending = sent
     if pending is not None:
-        yield read(*pending)
+        yield read(pending)
 
 
 def evaluate(
@@ -126,14 +124,13 @@ def evaluate(
     moments, rows, are_paired, total = Moments(count), 0, True, length_of(batches)
     with progress_bar(batches_for(objective, batches, model_kwargs), total, "batch", progress) as bar:
         fixed = params, keywords_for(model_kwargs)
-        for results in _rows(data, functions, fixed, bar, 1 if total is not None and total < 8 else LONGEST):
-            table = np.zeros((2, count, len(results[0]), max(x.shape[2] for x in results)))
-            for k, x in enumerate(results):
-                table[:, k, :, : x.shape[2]] = x.swapaxes(0, 1)
-            sums, weights = table.reshape(2, count, -1)
+        for tables in _tables(data, functions, fixed, bar, 1 if total is not None and total < 8 else LONGEST):
+            sums, weights = both = np.zeros((2, count, max(x.shape[1] for x in tables)))
+            for k, x in enumerate(tables):
+                both[:, k, : x.shape[1]] = x
             moments.add(sums, weights)
             rows += int(np.count_nonzero(weights[firsts].any(0)))
-            are_paired &= len({results[k].shape for k in firsts}) == 1
+            are_paired &= len({tables[k].shape for k in firsts}) == 1
     if not rows:
         raise ValueError("There is no live row to evaluate: the batches are empty, spent, or wholly masked.")
 

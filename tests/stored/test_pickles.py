@@ -1,9 +1,12 @@
 """What release 0.2.0 pickled still opens, whole. It fitted w·1 to a target of 3 under l1(1), for one step."""
 
+import collections
 import pickle
 from pathlib import Path
 
 import numpy as np
+import optax
+import orbax.checkpoint as ocp
 
 import jaxobj as jo
 from tests.compare import assert_close
@@ -21,3 +24,14 @@ def test_format_1():
     for objective in stored["objective"], pickle.loads(pickle.dumps(stored["objective"])):
         assert repr(objective.penalty) == "l1(0.5) + l2(0.25) + group_lasso(2, axis=0, select='*')"
         assert_close(objective(np.array([2.0]), stored["batch"]), 1 + 1 + 1 + 4)
+
+
+def test_a_fit_of_three_fields_is_restored_and_resumed(tmp_path):
+    line, adam, batch = jo.objective(lambda w, x: w * x, jo.squared_error), optax.adam(0.1), (np.ones(2), np.ones(2))
+    first = jo.fit(line, 0.0, batch, adam, epochs=2)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "fit", collections.namedtuple("Fit", "params history state")(*first[:3]))
+        checkpointer.wait_until_finished()
+        stored = checkpointer.restore(tmp_path / "fit", jo.Fit(*first[:3]))
+    resumed = jo.fit(line, stored.params, batch, adam, resume=stored)
+    assert_close(resumed[:3], jo.fit(line, 0.0, batch, adam, epochs=3)[:3])

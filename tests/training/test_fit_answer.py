@@ -33,6 +33,17 @@ def cut(batch, ends):
     return [jax.tree.map(lambda x, rows=rows: x[rows], batch) for rows in np.split(np.arange(N), ends)]
 
 
+class Shuffled:
+    def __init__(self, batches):
+        self.batches, self.rng = batches, np.random.default_rng(0)
+
+    def __len__(self):
+        return len(self.batches)
+
+    def __iter__(self):
+        return (self.batches[i] for i in self.rng.permutation(len(self)))
+
+
 WRAPPERS = {
     "alone": lambda sgd, objective: sgd,
     "proximal": jo.proximal,
@@ -49,7 +60,7 @@ WRAPPERS = {
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 @pytest.mark.parametrize("reduction, size", [("mean", 1), ("mean", 67), ("sum", 29), ("mean", None), ("sum", None)])
 def test_weights_and_masks(wrapper, reduction, size):
-    objective, data = net(reduction), BATCH if size else cut(BATCH, [29, 58, 87, 116, 145, 174])
+    objective, data = net(reduction), BATCH if size else Shuffled(cut(BATCH, [29, 58, 87, 116, 145, 174]))
     steps = -(-N // size) if size else len(data)
     updates = 1000 * (
         -(-steps // 3) if "accumulate" in wrapper or "both" in wrapper else steps / (1 + 2 * (wrapper == "MultiSteps"))

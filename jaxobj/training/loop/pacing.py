@@ -5,6 +5,7 @@ penalty. Dividing each batch by its own Σ w, or giving each the whole penalty, 
 """
 
 import dataclasses
+import functools
 import math
 from typing import NamedTuple
 
@@ -30,16 +31,17 @@ class Place(NamedTuple):
     is_last: Array | bool
 
 
-def paced(extents: list[Extent], place: Place, *, is_mean: bool, is_even: bool) -> tuple[list[Numeric], Portion]:
-    """What to multiply each loss by, and the portion. If `is_even`, all steps have one share of the penalty."""
+@functools.partial(jax.jit, static_argnames=("is_mean", "is_even"))
+def paced(weights: list[Array], place: Place, *, is_mean: bool, is_even: bool) -> tuple[list[Numeric], Portion]:
+    """Each loss's factor, from its Σ w, and the portion. If `is_even`, all steps have one share of the penalty."""
     fill = place.mean_fill if is_even else place.fill
-    ratios: list[Numeric] = [1.0] * len(extents)
+    ratios: list[Numeric] = [1.0] * len(weights)
     divisor: Numeric
     share, usual, divisor = fill * place.fraction, place.fraction, 1.0
     if is_mean:
-        ratios = [_ratio(extent.weight, weight, fill) for extent, weight in zip(extents, place.weights, strict=True)]
+        ratios = [_ratio(weight, typical, fill) for weight, typical in zip(weights, place.weights, strict=True)]
         share, usual, divisor = ratios[0] if len(ratios) == 1 and not is_even else fill, 1.0, place.weights[0]
-    numbers = [jnp.asarray(x, extents[0].weight.dtype) for x in (share, usual, divisor, place.batches)]
+    numbers = [jnp.asarray(x, weights[0].dtype) for x in (share, usual, divisor, place.batches)]
     return ratios, Portion._make([*numbers, jnp.asarray(place.is_last)])
 
 
@@ -52,19 +54,17 @@ def _ratio(weight: Array, usual: Array, otherwise: Numeric) -> Array:
 class ArrayPace:
     """Of arrays, whose total weight is known beforehand."""
 
-    densities: list[Numeric]  # each loss's mean weight
+    densities: list[Numeric | None]  # each loss's mean weight, if it has weights
     count: int = jax.tree.static()
     size: int = jax.tree.static()
 
     @classmethod
     def of(cls, weights: list[AnyArray | None], count: int, size: int) -> "ArrayPace":
-        def density(weights: AnyArray | None) -> Numeric:
-            if weights is None:
-                return 1.0
+        def density(weights: AnyArray) -> Numeric:
             xp, weights = on_host_if_concrete(weights)
             return weights.mean(dtype=np.float64 if xp is np else working_dtype())
 
-        return cls(list(map(density, weights)), count, size)
+        return cls(jax.tree.map(density, weights), count, size)
 
     @property
     def steps(self) -> int:
@@ -73,7 +73,7 @@ class ArrayPace:
     def place(self, extents: list[Extent], rows: int, step: Array) -> Place:
         """That of this step of an epoch, which has this many rows."""
         weights = [
-            jnp.asarray(density * (math.prod(shape) * self.size / rows), weight.dtype)
+            jnp.asarray((1 if density is None else density) * (math.prod(shape) * self.size / rows), weight.dtype)
             for density, (weight, shape) in zip(self.densities, extents, strict=True)
         ]
         fill, full_batches = rows / self.size, self.count / self.size
@@ -94,8 +94,10 @@ class Tally(NamedTuple):
         zeros, zero = np.zeros(losses, working_dtype()), np.int32(0)
         return cls(*jax.device_put((zeros, zeros, zero, zero, np.int32(length))))
 
-    def place(self, extents: list[Extent], is_last: Array) -> tuple[Place, "Tally"]:
-        weights = jax.lax.stop_gradient(jnp.stack([x.weight for x in extents]).astype(self.running.dtype))
+    @jax.jit
+    def place(self, seen: list[Array], is_last: Array) -> tuple[Place, "Tally"]:
+        """That of a batch with these Σ w, and the tally after it."""
+        weights = jnp.stack(seen).astype(self.running.dtype)
         counts = jnp.isfinite(weights).all()  # A bad batch may be skipped.
         batches, step = self.batches + counts, self.step + 1
         running = jnp.where(counts, self.running + (weights - self.running) / batches, self.running)

@@ -81,7 +81,7 @@ def _counted(setup: Setup, carry: Carry, batch: Any, locate: Locate, floats: lis
 
     def factors(extents: list[Extent]) -> list[Array]:
         place, tally = locate(extents)
-        ratios, portion = paced(extents, place, is_mean=data.reduction == "mean", is_even=is_even)
+        ratios, portion = paced([x.weight for x in extents], place, is_mean=data.reduction == "mean", is_even=is_even)
         found.extend([portion, tally])
         return list(map(jnp.multiply, scales, ratios))
 

@@ -20,7 +20,9 @@ from jaxobj.training.loop.windows import Window
 
 
 def _step(setup: Setup, carry: Carry, batch: Any, is_last: Array) -> tuple[Carry, Outcome]:
-    return step(setup, carry, batch, lambda extents: cast(Tally, carry.tally).place(extents, is_last != 0))
+    return step(
+        setup, carry, batch, lambda extents: cast(Tally, carry.tally).place([x.weight for x in extents], is_last != 0)
+    )
 
 
 def _is_traced(x: object) -> bool:
