@@ -94,11 +94,15 @@ def test_the_rest_runs_under_strict_promotion_and_the_nan_check(wide):
         solution = jo.minimize(objective, params, batch)
         optimizer = jo.accumulate(jo.proximal(optax.sgd(0.5), head), head, 3)
         trained = jo.fit(head, params, batch, optimizer, epochs=300, batch_size=4).params
+        several = jo.objective(lambda p, x: {"a": linear(p, x)}, {"a": jo.brier}, scale={"a": 0.5}, penalty=jo.l1(0.1))
+        named = batch._replace(targets={"a": y})
         logits = linear(trained, x)
         measures = [
             jo.kkt_residual(objective, trained, batch),
             jo.zeroing_strength(jo.objective(linear, jo.cross_entropy), params, batch),
             jo.evaluate(objective, trained, batch),
+            jo.fit(several, params, [named] * 2, jo.accumulate(optax.sgd(0.1), several, 2)).history,
+            jo.evaluate(several, params, named, metrics={"a": {"accuracy": jo.accuracy}}),
             jo.calibration_error(logits, y),
             jo.gaussian_coverage((logits, 0.0), logits),
             jo.classification_uncertainty(logits),

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxobj.inputs.arrays import promoted
 from jaxobj.inputs.types import Numeric
 from jaxobj.numerics import cpu
 
@@ -35,7 +36,8 @@ def row_sum_and_count(x: Array, flags: Array) -> tuple[Array, Array]:
 
 def dot(factors: Sequence[Numeric], terms: Sequence[Array]) -> Array:
     """Σ factor × term, over a few scalars."""
-    return functools.reduce(jnp.add, map(jnp.multiply, factors, terms))
+    both = promoted(*factors, *terms)
+    return functools.reduce(jnp.add, map(jnp.multiply, both[: len(factors)], both[len(factors) :]))
 
 
 def compensated_add(so_far: Array, lost: Array, term: Array) -> tuple[Array, Array]:

@@ -18,8 +18,8 @@ class Parts(NamedTuple):
             return [given]
         if given is not None and not isinstance(given, Mapping):
             raise TypeError(
-                f"With several losses, {what} must be a dict under their names {list(self.names)}, but got a "
-                f"{type(given).__name__}."
+                f"With several losses, {what} must be a dict under their names {list(self.names)}, and not one "
+                "array, table or tuple. For a table, pass dict(table)."
             )
         if unknown := [name for name in given or () if name not in self.names]:
             raise ValueError(

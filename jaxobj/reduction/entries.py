@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxobj.inputs.arrays import is_array, is_floating, on_host_if_concrete, to_device_if_eager, widened, working_dtype
 from jaxobj.inputs.conversion import as_arrays
+from jaxobj.inputs.names import function_name
 from jaxobj.inputs.types import AnyArray, ArrayTree, Loss, Numeric, PyTree
 from jaxobj.reduction.masking import masked_call
 from jaxobj.reduction.weighting import is_live, lined_up, lines_up
@@ -82,8 +83,9 @@ def _require_one_per_example(loss: Loss, values: Array, prediction: ArrayTree, t
     is_batch = any(labels) or any(len(shape) > 1 for shape in shapes)
     if not values.ndim and is_batch and not _is_one_example(loss, prediction, target):
         raise ValueError(
-            f"{_described(prediction, target)}, but the loss returned a scalar. It must return one value per "
-            "example, so drop its mean or sum. To keep a whole-batch function, use jo.penalized(fn, penalty)."
+            f"{_described(prediction, target)}, but {function_name(loss)} returned a scalar. A loss or a metric "
+            "must return one value per example, so drop its mean or sum. For a whole-batch objective, use "
+            "jo.penalized(fn, penalty)."
         )
     is_stretched = values.shape[:1] > (1,) and all(shape[:1] == (1,) for shape in labels)
     if is_stretched or all(values.shape != shape[: values.ndim] for shape in shapes):

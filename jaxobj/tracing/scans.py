@@ -116,9 +116,8 @@ class Scan:
         return min(max(_BYTES // max(sum(x.nbytes for x in leaves if is_array(x)), 1), 1), self._longest)
 
     def runs(self, marked: Iterable[tuple[int, PyTree]], most: float = math.inf) -> list[Run]:
-        """The batches in runs. It stops taking them once `most` runs are full."""
+        """The batches in runs. It stops taking them once there are `most` runs."""
         runs: list[Run] = []
-        full = 0
         for mark, batch in marked:
             leaves, structure = jax.tree.flatten(batch)
             types = structure, *map(self._type_of, leaves)
@@ -128,7 +127,7 @@ class Scan:
             run.batches.append(batch)
             run.marks.append(mark)
             run.leaves.append(leaves)
-            if (full := full + (len(run.batches) == run.capacity)) == most:
+            if len(runs) == most:
                 break
         return runs
 

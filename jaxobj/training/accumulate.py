@@ -111,7 +111,7 @@ def accumulate(
         share, usual, factor, batches = (x.astype(state.weight.dtype) for x in portion[:4])
         is_last, span = portion.is_last | (state.pieces == steps - 1), jnp.minimum(batches, steps)
         state = _with_piece(state, _widened(grads, state), factor, factor * share)
-        values = (values + factor * (value := extra.get("value", values))).astype(values.dtype)
+        values = values + factor.astype(values.dtype) * (value := jnp.asarray(extra.get("value", 0), values.dtype))
         divisor, usual = (factor * span, usual) if is_mean else (jnp.ones_like(factor), usual * span)
         extra = extra | {"value": _whole(values, value, divisor)} if "value" in extra else extra
         whole = Portion(_whole(state.weight, share, divisor), usual, divisor, batches / span, portion.is_last)

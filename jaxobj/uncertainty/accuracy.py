@@ -15,7 +15,11 @@ def accuracy(scores: ArrayLike, labels: ArrayLike) -> Array:
     >>> accuracy([[1.0, 3.0], [2.0, 2.0]], [1, 1]).tolist()
     [1.0, 0.0]
     """
-    return _accuracy(scores, labels)
+    try:
+        return _accuracy(scores, labels)
+    except ValueError as error:
+        error.add_note("For one logit per label, the accuracy is `lambda logits, y: (logits > 0) == y`.")
+        raise
 
 
 @labelled()

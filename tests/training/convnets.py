@@ -102,10 +102,11 @@ def equinox():
 
 
 def save(path, fit):
+    import equinox as eqx
     import orbax.checkpoint as ocp
 
     with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(path, fit)
+        checkpointer.save(path, eqx.filter(fit, eqx.is_array_like))
 
 
 if __name__ == "__main__":

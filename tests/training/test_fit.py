@@ -114,11 +114,14 @@ def test_sam_matches_its_formula_and_ends_outside_an_adversarial_step(opaque):
 
 
 def test_apply_if_finite_skips_a_bad_batch_until_it_gives_up():
-    sums = jo.objective(lambda w, x, state: (w * x, state + x.sum()), jo.squared_error, has_aux=True)
+    sums = jo.objective(lambda w, x, state: (w * x, (state[0] + x.sum(), state[1] + 1)), jo.squared_error, has_aux=True)
     good, bad, skips = (ONES, ONES), (ONES * np.nan, ONES), optax.apply_if_finite(optax.sgd(0.1), 2)
-    fit = jo.fit(sums, 0.0, [good, bad, good, jo.Batch(*good, weight=1.0), bad], skips, model_state=0.0)
-    assert_close((fit.params, fit.model_state), (1 - 0.8**3, 30))
+    fit = jo.fit(sums, 0.0, [good, bad, good, jo.Batch(*good, weight=1.0), bad], skips, model_state=(0.0, 0))
+    assert_close((fit.params, fit.model_state), (1 - 0.8**3, 30, 3))
     assert np.isnan(fit.history).tolist() == [False, True, False, False, True]
+    assert jo.fit(jo.objective(jnp.multiply, jo.huber), 1.0, [good, (ONES, ONES * np.inf)], skips).params == 1
+    around = optax.apply_if_finite(jo.accumulate(optax.sgd(0.3), MEAN, 3), 2)
+    assert_close(jo.fit(MEAN, 0.0, [good, good, bad], around).params, 0.4)
     for data, step in ([good, bad, bad, bad, good], 3), ([bad], 0):
         with pytest.raises(jo.NonFiniteLoss, match=f"step {step}. That batch holds NaN") as caught:
             jo.fit(MEAN, 0.0, data, skips)

@@ -4,6 +4,7 @@ import pickle
 import subprocess
 import sys
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -29,6 +30,8 @@ START = {"w": jnp.ones(3, jnp.bfloat16), "b": 0.0}
 
 def assert_same_bits(a, b):
     def bits(x):
+        if not eqx.is_array_like(x):
+            return x
         x = jax.random.key_data(x) if jnp.issubdtype(jnp.result_type(x), jax.dtypes.prng_key) else x
         return np.asarray(x).tolist()
 
@@ -48,7 +51,7 @@ def test_a_convnet_stops_early_and_survives_being_killed(name, tmp_path):
     command = [sys.executable, convnets.__file__, name, tmp_path]
     assert subprocess.run(command, capture_output=True).returncode == -9
     with ocp.StandardCheckpointer() as checkpointer:
-        stored = checkpointer.restore(tmp_path / "2", seen[0][0])
+        stored = eqx.combine(checkpointer.restore(tmp_path / "2", eqx.filter(seen[0][0], eqx.is_array_like)), unbroken)
     assert_same_bits(job.fit(stored, epochs=unbroken.epochs - stored.epochs), unbroken)
 
 
@@ -78,6 +81,14 @@ def test_parameters_that_were_changed_before_resuming_stay_changed():
     second = jo.fit(line, changed, BATCH, still, resume=first)
     assert_same_bits(second.params, changed)
     assert second.position.held["1"][1] == first.position.held["1"][1] != 1
+
+
+@pytest.mark.parametrize("rows", [1, 64])
+def test_resuming_on_batches_of_another_size_keeps_the_rate(rows):
+    line, sgd = jo.objective(jnp.multiply, jo.squared_error), optax.sgd(0.1)
+    first = jo.fit(line, 0.0, iter([(np.ones(4), np.ones(4))] * 5), sgd)
+    second = jo.fit(line, first.params, iter([(np.ones(rows), np.ones(rows))] * 5), sgd, resume=first)
+    assert_close(second.params, 1 - 0.8**10)
 
 
 def test_an_interrupt_leaves_what_on_epoch_has_seen():

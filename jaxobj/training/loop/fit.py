@@ -1,5 +1,6 @@
 """A minibatch loop on the host."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -64,6 +65,8 @@ def fit(
         _require_stateful(objective, model_kwargs or {})
     if on_epoch is not None and not callable(on_epoch):
         raise TypeError(f"on_epoch must be a function of the Fit so far, but is a {type(on_epoch).__name__}.")
+    if isinstance(objective.data, ModelLoss):  # Each batch is whole, as in `evaluate`.
+        objective = dataclasses.replace(objective, data=dataclasses.replace(objective.data, axis_name=None))
     params = trainable(params)
     floats, others = partition_trained(params)
     dtypes = tuple(map(jnp.result_type, floats))

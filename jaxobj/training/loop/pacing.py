@@ -34,7 +34,7 @@ class Place(NamedTuple):
 @functools.partial(jax.jit, static_argnames=("is_mean", "is_even"))
 def paced(weights: list[Array], place: Place, *, is_mean: bool, is_even: bool) -> tuple[list[Numeric], Portion]:
     """Each loss's factor, from its Σ w, and the portion. If `is_even`, all steps have one share of the penalty."""
-    fill = place.mean_fill if is_even else place.fill
+    fill: Numeric = place.mean_fill if is_even else place.fill
     ratios: list[Numeric] = [1.0] * len(weights)
     divisor: Numeric
     share, usual, divisor = fill * place.fraction, place.fraction, 1.0
@@ -46,7 +46,8 @@ def paced(weights: list[Array], place: Place, *, is_mean: bool, is_even: bool) -
 
 
 def _ratio(weight: Array, usual: Array, otherwise: Numeric) -> Array:
-    return jnp.where(usual == 0, otherwise, weight / jnp.where(usual == 0, 1, usual)).astype(weight.dtype)
+    usual = usual.astype(weight.dtype)
+    return jnp.where(usual == 0, otherwise, weight / jnp.where(usual == 0, 1, usual))
 
 
 @jax.tree_util.register_dataclass
@@ -73,11 +74,12 @@ class ArrayPace:
     def place(self, extents: list[Extent], rows: int, step: Array) -> Place:
         """That of this step of an epoch, which has this many rows."""
         weights = [
-            jnp.asarray((1 if density is None else density) * (math.prod(shape) * self.size / rows), weight.dtype)
+            jnp.asarray(1 if density is None else density, weight.dtype) * (math.prod(shape) * self.size / rows)
             for density, (weight, shape) in zip(self.densities, extents, strict=True)
         ]
         fill, full_batches = rows / self.size, self.count / self.size
-        return Place(weights, 1 / full_batches, fill, full_batches / self.steps, step + fill, step == self.steps - 1)
+        so_far = step.astype(weights[0].dtype) + fill
+        return Place(weights, 1 / full_batches, fill, full_batches / self.steps, so_far, step == self.steps - 1)
 
 
 class Tally(NamedTuple):
@@ -85,22 +87,37 @@ class Tally(NamedTuple):
 
     running: Array  # for each loss
     settled: Array
+    least: Array
+    most: Array
     batches: Array  # in `running`
-    step: Array  # of this epoch
+    step: Array  # of this epoch, and −1 before the first of a run
     length: Array  # of an epoch, or 0 if that is not known
 
     @classmethod
-    def first(cls, losses: int, length: int) -> "Tally":
-        zeros, zero = np.zeros(losses, working_dtype()), np.int32(0)
-        return cls(*jax.device_put((zeros, zeros, zero, zero, np.int32(length))))
+    def first(cls, losses: int, length: int, earlier: dict[str, Array] | None) -> "Tally":
+        """That of an earlier run goes on, unless its epochs had another length."""
+        zeros = np.zeros(losses, working_dtype())
+        fields = zeros, zeros, zeros + np.inf, zeros, np.int32(0), np.int32(0), np.int32(length)
+        goes_on = earlier and earlier["length"] == length and len(earlier["running"]) == losses
+        return jax.device_put(
+            (cls(**earlier) if earlier and goes_on else cls._make(fields))._replace(step=np.int32(-1))
+        )
 
     @jax.jit
     def place(self, seen: list[Array], is_last: Array) -> tuple[Place, "Tally"]:
         """That of a batch with these Σ w, and the tally after it."""
-        weights = jnp.stack(seen).astype(self.running.dtype)
+        weights = jnp.stack([x.astype(self.running.dtype) for x in seen])
+        # A run that begins with a batch unlike any before has another stream.
+        is_new = (self.step < 0) & ((weights < self.least) | (weights > self.most)).any()
+        running, settled, most, batches = (jnp.where(is_new, 0, x) for x in (*self[:2], *self[3:5]))
+        least = jnp.where(is_new, jnp.inf, self.least)
+
         counts = jnp.isfinite(weights).all()  # A bad batch may be skipped.
-        batches, step = self.batches + counts, self.step + 1
-        running = jnp.where(counts, self.running + (weights - self.running) / batches, self.running)
-        usual = jnp.where(self.settled == 0, running, self.settled)
-        after = Tally(running, jnp.where(is_last, running, self.settled), batches, step * ~is_last, self.length)
+        weights, batches = jnp.where(counts, weights, running), batches + counts.astype(batches.dtype)
+        running += (weights - running) / jnp.maximum(batches, 1).astype(running.dtype)
+        usual, step = jnp.where(settled == 0, running, settled), jnp.maximum(self.step, 0) + 1
+        ends = jnp.minimum(least, weights), jnp.maximum(most, weights)
+        after = Tally(
+            running, jnp.where(is_last, running, settled), *ends, batches, jnp.where(is_last, 0, step), self.length
+        )
         return Place(list(usual), 1 / jnp.maximum(self.length, 1).astype(usual.dtype), 1.0, 1.0, step, is_last), after

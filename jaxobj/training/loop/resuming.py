@@ -8,7 +8,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from jaxobj.inputs.arrays import is_key, widened
+from jaxobj.inputs.arrays import is_key, widened, working_dtype
 from jaxobj.inputs.conversion import as_arrays
 from jaxobj.inputs.types import PyTree
 from jaxobj.tracing.compiling import on_device
@@ -42,8 +42,10 @@ def first_carry(setup: Setup, params: PyTree, floats: list[Array], model_state: 
         held = [jnp.asarray(position.held.get(str(k), x)) for k, x in enumerate(floats)]
         shown = zip(_outside_sam(setup, held, state), setup.dtypes, strict=True)
         # What the user has changed since stays changed.
-        floats = [jnp.where(x.astype(dtype) == w, h, w) for (x, dtype), h, w in zip(shown, held, floats, strict=True)]
-    state = listening(state, (ProximalState, AccumulateState), jnp.zeros((), jnp.result_type(*floats)))
+        floats = [
+            jnp.where(widened(x.astype(dtype)) == w, h, w) for (x, dtype), h, w in zip(shown, held, floats, strict=True)
+        ]
+    state = listening(state, (ProximalState, AccumulateState), jnp.zeros((), working_dtype(*floats)))
     model_state = on_device(jax.tree.map(lambda x: x if is_key(x) else as_arrays("model_state", x), model_state))
     return Carry(floats, on_device(own_state(params)), model_state, state, jnp.asarray(position.step, jnp.int32), None)
 

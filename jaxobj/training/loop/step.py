@@ -1,6 +1,7 @@
 """One training step of `fit`."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from jaxobj.objectives.model_loss import ModelLoss
 from jaxobj.objectives.objective import Objective
 from jaxobj.penalties.penalty import Penalty
 from jaxobj.reduction.totals import Extent
+from jaxobj.training.accumulate import AccumulateState
 from jaxobj.training.loop.model_state import Watch, next_state
 from jaxobj.training.loop.pacing import Place, Tally, paced
 from jaxobj.training.portions import Portion, told
@@ -83,14 +85,14 @@ def _counted(setup: Setup, carry: Carry, batch: Any, locate: Locate, floats: lis
         place, tally = locate(extents)
         ratios, portion = paced([x.weight for x in extents], place, is_mean=data.reduction == "mean", is_even=is_even)
         found.extend([portion, tally])
-        return list(map(jnp.multiply, scales, ratios))
+        return [jnp.multiply(*promoted(scale, ratio)) for scale, ratio in zip(scales, ratios, strict=True)]
 
     counted, losses, _, aux = data.reduced(params, batch, kwargs, factors)
     portion, tally = found
     model_state = None if carry.model_state is None else next_state(carry.model_state, aux)
     after = carry._replace(own_state=watch.state(), model_state=model_state, tally=tally)
-    value, penalty = promoted(dot(scales, losses), penalty)
-    return counted + portion.share * penalty, (value + penalty, portion, after)
+    value, counted, share, penalty = promoted(dot(scales, losses), counted, portion.share, penalty)
+    return counted + share * penalty, (value + penalty, portion, after)
 
 
 def step(setup: Setup, carry: Carry, batch: Any, locate: Locate) -> tuple[Carry, Outcome]:
@@ -101,22 +103,33 @@ def step(setup: Setup, carry: Carry, batch: Any, locate: Locate) -> tuple[Carry,
     extra: dict[str, Any] = {"value": counted}
     if states_in(carry.state, optax.contrib.SAMState):  # It takes this keyword and no other.
         extra = {"grad_fn": lambda params, _: as_tree(both(jax.tree.leaves(params))[1])}
-    params, optimizer = as_tree(carry.floats), optax.with_extra_args_support(setup.optimizer)
-    updates, state = optimizer.update(as_tree(grads), told(carry.state, portion), params, **extra)
-    floats = jax.tree.leaves(optax.apply_updates(params, updates))
-    after = after._replace(floats=floats, state=told(state, None), step=carry.step + 1)
-    if not states_in(state, optax.ApplyIfFiniteState):
-        return after, Outcome(value)
 
-    # The optimizer skips a bad batch, so the model's statistics do too, and only bad parameters are a failure.
-    moved = after.own_state, after.model_state
-    is_good = all_finite((value, moved))
+    def updated(carry: Carry, grads: list[Array], portion: Portion | None, extra: dict[str, Any]) -> Carry:
+        params, optimizer = as_tree(carry.floats), optax.with_extra_args_support(setup.optimizer)
+        updates, state = optimizer.update(as_tree(grads), told(carry.state, portion), params, **extra)
+        return carry._replace(floats=jax.tree.leaves(optax.apply_updates(params, updates)), state=told(state, None))
+
+    after = after._replace(step=carry.step + 1)
+    if not states_in(carry.state, optax.ApplyIfFiniteState):
+        return updated(after, grads, portion, extra), Outcome(value)
+
+    # The optimizer skips a bad batch, so the model's state does too, and only bad parameters are a failure.
+    is_good = all_finite((value, after.own_state, after.model_state))
     own_state, model_state = jax.tree.map(
-        lambda new, old: jnp.where(is_good, new, old) if is_floating(new) else new,
-        moved,
-        (carry.own_state, carry.model_state),
+        functools.partial(jnp.where, is_good), *((x.own_state, x.model_state) for x in (after, carry))
     )
-    return after._replace(own_state=own_state, model_state=model_state), Outcome(value, ~all_finite(floats))
+    after = after._replace(own_state=own_state, model_state=model_state)
+    after = updated(after, [jnp.where(is_good, g, jnp.nan) for g in grads], portion, extra)
+    if portion is not None and (held := states_in(after.state, AccumulateState)):
+        # If it skipped an epoch's last batch, an empty one takes its place, so that those before are applied.
+        zeros, share, extra = jax.tree.map(_zeroed, (grads, portion.share, extra))
+        empty = functools.partial(updated, grads=zeros, portion=portion._replace(share=share), extra=extra)
+        after = jax.lax.cond(portion.is_last & (held[0].pieces > 0), empty, lambda x: x, after)
+    return after, Outcome(value, ~all_finite(after.floats))
+
+
+def _zeroed(x: object) -> object:
+    return jnp.zeros_like(x) if is_floating(x) else x
 
 
 def all_finite(tree: PyTree) -> Array:

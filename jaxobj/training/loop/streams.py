@@ -12,7 +12,6 @@ from jaxobj.inputs.types import PyTree
 from jaxobj.objectives.loaders import length_of
 from jaxobj.objectives.model_loss import ModelLoss
 from jaxobj.objectives.objective import batches_for
-from jaxobj.tracing.compiling import on_device
 from jaxobj.tracing.scans import LONGEST, Scan
 from jaxobj.training.loop.pacing import Tally
 from jaxobj.training.loop.step import Carry, Outcome, Setup, step
@@ -50,12 +49,9 @@ class Stream:
             )
         self._setup, self._batches, self._keywords = setup, batches, keywords
         self._scan = Scan(_step, setup, is_traced=_is_traced, longest=LONGEST)
-        self.tally = None
-        if isinstance(data, ModelLoss):
-            self.tally = Tally.first(len(data.parts.losses), self.steps or 0)
-            # An epoch of another length has batches of another size.
-            if earlier and earlier["length"] == self.tally.length and len(earlier["running"]) == len(data.parts.losses):
-                self.tally = Tally(**on_device(earlier))
+        self.tally = (
+            Tally.first(len(data.parts.losses), self.steps or 0, earlier) if isinstance(data, ModelLoss) else None
+        )
 
     def _epoch(self) -> Iterator[tuple[bool, Any]]:
         """Each batch, after whether it is the last."""
