@@ -15,15 +15,19 @@ from jaxobj.losses.multiclass import (
 from jaxobj.losses.regression import absolute_error, huber, log_cosh, pinball, squared_error
 from jaxobj.objectives.batch import Batch
 from jaxobj.objectives.objective import Objective, Terms, chunked, objective, penalized
-from jaxobj.penalties.penalty import Penalty, elastic_net, group_lasso, l1, l2
+from jaxobj.penalties.makers import bounds, elastic_net, group_lasso, l1, l2
+from jaxobj.penalties.penalty import Penalty
 from jaxobj.penalties.weights import weights
 from jaxobj.reduction.linear_head import LinearHead
 from jaxobj.reduction.reduce import reduce_loss
 from jaxobj.training.accumulate import AccumulateState, accumulate
 from jaxobj.training.fit import STOP, Fit, NonFiniteLoss
 from jaxobj.training.loop.fit import fit
+from jaxobj.training.paths.path import Path, path
+from jaxobj.training.paths.zeroing import zeroing_strength
 from jaxobj.training.proximal import ProximalState, proximal
-from jaxobj.training.solver.minimize import Solution, kkt_residual, minimize, zeroing_strength
+from jaxobj.training.solver.minimize import Solution, kkt_residual, minimize
+from jaxobj.training.solver.restarts import Status
 from jaxobj.uncertainty.accuracy import accuracy
 from jaxobj.uncertainty.calibration import calibration_error, gaussian_coverage
 from jaxobj.uncertainty.ensembles import (
@@ -43,10 +47,12 @@ __all__ = [
     "LinearHead",
     "NonFiniteLoss",
     "Objective",
+    "Path",
     "Penalty",
     "ProximalState",
     "STOP",
     "Solution",
+    "Status",
     "Terms",
     "Uncertainty",
     "absolute_error",
@@ -54,6 +60,7 @@ __all__ = [
     "accuracy",
     "binary_cross_entropy",
     "binary_focal",
+    "bounds",
     "brier",
     "calibration_error",
     "chunked",
@@ -88,6 +95,7 @@ __all__ = [
     "multilabel_uncertainty",
     "negative_binomial_nll",
     "objective",
+    "path",
     "penalized",
     "pinball",
     "poisson_nll",

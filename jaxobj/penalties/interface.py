@@ -12,9 +12,9 @@ from jaxobj.inputs.types import Numeric
 
 
 class LeafPenalty(abc.ABC):
-    """A convex function of one array. A kink is a point where it has no gradient, such as an L1's zero.
+    """A convex function of one array. A kink is a point where it has no gradient, such as an L1's zero or a bound.
 
-    The first four methods define it. The others say how to move among its kinks, and by default ignore them.
+    The first two methods define it. The others say how to move among its kinks, and by default find none.
     """
 
     @abc.abstractmethod
@@ -23,18 +23,26 @@ class LeafPenalty(abc.ABC):
 
     @abc.abstractmethod
     def prox(self, w: Array, step: Numeric) -> Array:
-        """The minimiser of value(x) + Σ (x − w)²/(2·step). With a step for each entry, only its kinks are exact."""
+        """The minimiser of value(x) + Σ (x − w)²/(2·step). The step may differ between entries."""
 
-    @abc.abstractmethod
+    def to_kinks(self, w: Array, step: Numeric) -> Array:
+        """`prox`, of which only what lands on a kink need be exact."""
+        return self.prox(w, step)
+
     def residual(self, w: Array, gradient: Array) -> Array:
         """The distance to optimality: the objective's least subgradient, from its gradient through `value`."""
+        return gradient
 
-    @abc.abstractmethod
     def free(self, w: Array) -> Array:
         """Which entries are not at a kink."""
+        return jnp.ones_like(w, bool)
 
     def slope(self, w: Array) -> Array:
         return jax.grad(self.value)(w)
+
+    def inside(self, w: Array) -> Array:
+        """The nearest point where the value is finite."""
+        return w
 
     def allowed(self, w: Array, step: Array, pull: Array, nudge: Array | None = None) -> Array:
         """The step, in which what is at a kink may leave only along `pull`.
@@ -45,9 +53,14 @@ class LeafPenalty(abc.ABC):
 
     def stopped(self, w: Array, moved: Array) -> Array:
         """`moved`, with whatever has passed a kink on its way from `w` left exactly there."""
-        return moved
+        return self.inside(moved)
+
+    def step_after(self, step: Numeric) -> Numeric:
+        """What is left of a proximal step for the other terms of a sum."""
+        return step
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Combined(LeafPenalty):
     """The sum of penalties whose proximal maps compose in this order. That of none is 0."""
@@ -58,7 +71,14 @@ class Combined(LeafPenalty):
         return sum((part.value(w) for part in self.parts), jnp.zeros((), w.dtype))
 
     def prox(self, w: Array, step: Numeric) -> Array:
-        return functools.reduce(lambda w, part: part.prox(w, step), self.parts, w)
+        for part in self.parts:
+            w, step = part.prox(w, step), part.step_after(step)
+        return self.inside(w)
+
+    def to_kinks(self, w: Array, step: Numeric) -> Array:
+        for part in self.parts:
+            w, step = part.to_kinks(w, step), part.step_after(step)
+        return self.inside(w)
 
     def residual(self, w: Array, gradient: Array) -> Array:
         return functools.reduce(lambda gradient, part: part.residual(w, gradient), self.parts, gradient)
@@ -68,6 +88,9 @@ class Combined(LeafPenalty):
 
     def slope(self, w: Array) -> Array:
         return sum((part.slope(w) for part in self.parts), jnp.zeros_like(w))
+
+    def inside(self, w: Array) -> Array:
+        return functools.reduce(lambda w, part: part.inside(w), self.parts, w)
 
     def allowed(self, w: Array, step: Array, pull: Array, nudge: Array | None = None) -> Array:
         return functools.reduce(lambda step, part: part.allowed(w, step, pull, nudge), self.parts, step)

@@ -10,16 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxobj.inputs.arrays import is_concrete, promoted
+from jaxobj.inputs.arrays import is_concrete, promoted, working_dtype
 from jaxobj.inputs.conversion import as_array, in_native_order
 from jaxobj.inputs.domains import NON_NEGATIVE
-from jaxobj.inputs.names import function_name
+from jaxobj.inputs.names import function_name, shown
 from jaxobj.inputs.trees import partition_trained
 from jaxobj.inputs.types import ArrayLike, Numeric, Params, PenaltyFunction, PyTree
-from jaxobj.penalties.kinds import L1, L2, GroupLasso, Kind
+from jaxobj.numerics.sums import dot
+from jaxobj.penalties.kinds import Kind
 from jaxobj.penalties.leaves import leaves_of
 from jaxobj.penalties.placed import Placed, non_negative
-from jaxobj.penalties.selection import Select, path_of, selected
+from jaxobj.penalties.selection import path_of
 from jaxobj.penalties.summand import Summand
 from jaxobj.penalties.weights import weights
 
@@ -34,13 +35,18 @@ class _Text(str):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Penalty:
-    """A function of a parameter tree. It adds with `+` to other penalties and to any `params -> scalar`."""
+    """A function of a parameter tree. It adds to other penalties and to any `params -> scalar`, and scales with `*`."""
 
     summands: tuple[Summand, ...] = ()
     functions: tuple[PenaltyFunction, ...] = jax.tree.static(default=())
+    multipliers: tuple[Numeric, ...] | None = None  # of the functions
+
+    __array_ufunc__ = None  # so that a NumPy number leaves `*` to this class
 
     def __call__(self, params: PyTree) -> Array:
         values = [_as_scalar(fn, params) for fn in self.functions]
+        if self.multipliers is not None:
+            values = [dot([non_negative(c, working_dtype(*values)) for c in self.multipliers], values)]
         if self.summands:
             values.append(self.placed(params).value(in_native_order(partition_trained(params)[0])))
         return functools.reduce(jnp.add, promoted(*values)) if values else jnp.zeros((), jnp.float32)
@@ -49,12 +55,40 @@ class Penalty:
         if isinstance(other, int) and other == 0:  # The start of sum().
             return self
         first, second = as_penalty(self), as_penalty(other)
-        return Penalty(first.summands + second.summands, first.functions + second.functions)
+        multipliers = first._each + second._each if first.multipliers or second.multipliers else None
+        return Penalty(first.summands + second.summands, first.functions + second.functions, multipliers)
 
     __radd__ = __add__
 
+    def __mul__(self, factor: ArrayLike) -> "Penalty":
+        """Every strength and plain function times a factor of at least 0. Bounds stay as they are."""
+        penalty, c = as_penalty(self), as_strength("A penalty's multiplier", factor)
+
+        def scaled(x: Numeric) -> Numeric:
+            if is_concrete((c, x)):
+                return float(c) * float(x)
+            return jnp.multiply(*(non_negative(y, working_dtype(c, x)) for y in (c, x)))
+
+        summands = tuple(dataclasses.replace(s, kind=s.kind.at(scaled(s.kind.strength))) for s in penalty.summands)
+        return Penalty(summands, penalty.functions, tuple(map(scaled, penalty._each)) or None)
+
+    __rmul__ = __mul__
+
+    @property
+    def _each(self) -> tuple[Numeric, ...]:
+        return self.multipliers or (1.0,) * len(self.functions)
+
+    @property
+    def plain(self) -> "Penalty":
+        """The plain functions alone."""
+        return dataclasses.replace(self, summands=())
+
     def __repr__(self) -> str:
-        return " + ".join([*map(str, self.summands), *map(function_name, self.functions)]) or "no penalty"
+        return " + ".join([*map(str, self.summands), *self._names()]) or "no penalty"
+
+    def _names(self) -> list[str]:
+        named = zip(map(shown, self._each), map(function_name, self.functions), strict=True)
+        return [name if c == "1" else f"{c} * {name}" for c, name in named]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "terms" in state:  # format 1
@@ -79,19 +113,9 @@ class Penalty:
 
     def placed(self, params: PyTree) -> Placed:
         """The summands on these parameters. Plain functions are left out."""
-        floats, others = partition_trained(params)
-        found: dict[int, tuple[int, ...]] = {}
-        for summand in self.summands:
-            if id(summand.select) not in found:
-                flags = selected(summand.select, params)
-                found[id(summand.select)] = tuple(k for k, i in enumerate(others.places) if flags[i])
-            for k in found[id(summand.select)] if summand.kind.axes else ():
-                if not all(-floats[k].ndim <= axis < floats[k].ndim for axis in summand.kind.axes):
-                    raise ValueError(
-                        f"{summand} takes {path_of(list(leaves_of(params))[others.places[k]])!r}, whose shape "
-                        f"{floats[k].shape} has no such axis. Change axis=, or leave the array out with select=."
-                    )
-        return Placed(tuple(s.kind for s in self.summands), tuple(found[id(s.select)] for s in self.summands))
+        known: dict[int, list[bool]] = {}
+        found = [pair for summand in self.summands for pair in summand.on(params, known)]
+        return Placed.of(found, partition_trained(params)[0])
 
     def prox(self, params: Params, step: ArrayLike) -> Params:
         """The tree x that minimises step · penalty(x) + ‖x − params‖²/2, with exact zeros."""
@@ -100,7 +124,7 @@ class Penalty:
                 f"{function_name(functions[0])} is a plain function, which has no proximal map. Call prox on the "
                 "other terms, or use jo.proximal or jo.minimize, which take its gradient."
             )
-        length, (floats, others) = _scalar("step", step), partition_trained(params)
+        length, (floats, others) = as_strength("step", step), partition_trained(params)
         for i, penalty in self.placed(params).per_leaf(floats).items():
             given = in_native_order(floats[i])
             (w,) = promoted(given)
@@ -112,13 +136,12 @@ class Penalty:
     def describe(self, params: PyTree) -> str:
         """A table of the trained arrays in `params`, with the terms that take each."""
         penalty, rows = as_penalty(self), []
-        placed, leaves = penalty.placed(params), list(leaves_of(params))
+        taken = [(s, {i for _, places in s.on(params, {}) for i in places}) for s in penalty.summands]
+        leaves = list(leaves_of(params))
         for i, leaf in enumerate(leaves[place] for place in partition_trained(params)[1].places):
-            terms = [
-                str(Summand(kind)) for kind, places in zip(placed.kinds, placed.places, strict=True) if i in places
-            ]
+            terms = [str(dataclasses.replace(s, select=weights)) for s, places in taken if i in places]
             rows.append((path_of(leaf) or "(the array)", str(leaf.value.shape), " + ".join(terms) or "-"))
-        rows += [("(the tree)", "", function_name(fn)) for fn in penalty.functions]
+        rows += [("(the tree)", "", name) for name in penalty._names()]
         paths, shapes = (max((len(row[k]) for row in rows), default=0) for k in (0, 1))
         return _Text("\n".join(f"{path:{paths}}  {shape:{shapes}}  {terms}" for path, shape, terms in rows))
 
@@ -136,61 +159,14 @@ def as_penalty(penalty: object) -> Penalty:
         return penalty
     if penalty is None:
         return Penalty()
-    if not callable(penalty) or penalty in (l1, l2, elastic_net, group_lasso):
+    if not callable(penalty) or getattr(penalty, "__module__", "") == "jaxobj.penalties.makers":
         raise TypeError(f"A penalty is jo.l2(0.01) or the like, or a function of params, but got {penalty!r}.")
     return Penalty(functions=(penalty,))
 
 
-def _scalar(name: str, given: ArrayLike) -> Numeric:
+def as_strength(name: str, given: ArrayLike) -> Numeric:
     x = as_array(name, given)
     if np.ndim(x):
         raise ValueError(f"{name} must be a scalar, but has shape {np.shape(x)}. For several, use jax.vmap.")
     NON_NEGATIVE.require(name, x)
     return float(x) if is_concrete(x) else x
-
-
-def _single(kind: type[Kind], strength: ArrayLike, select: Select, axis: tuple[int, ...] = ()) -> Penalty:
-    return Penalty((Summand(kind(_scalar(f"The {kind.name} strength", strength), axis), select),))
-
-
-def l1(strength: ArrayLike, *, select: Select = weights) -> Penalty:
-    """λ Σ|w|, which makes weights exactly zero under `proximal` or `minimize`.
-
-    `select` is a glob on the path, a list of globs, a boolean tree, or a function from the parameters to such a tree.
-
-    >>> float(l1(0.5)({"w": np.array([3.0, -4.0]), "b": np.array([9.0])}))
-    3.5
-    """
-    return _single(L1, strength, select)
-
-
-def l2(strength: ArrayLike, *, select: Select = weights) -> Penalty:
-    """λ Σ w², with no factor of ½.
-
-    >>> float(l2(1.0)(np.array([3.0, 4.0])))
-    25.0
-    """
-    return _single(L2, strength, select)
-
-
-def elastic_net(*, l1: ArrayLike, l2: ArrayLike, select: Select = weights) -> Penalty:
-    """λ₁ Σ|w| + λ₂ Σ w².
-
-    >>> elastic_net(l1=0.1, l2=0.01)
-    l1(0.1) + l2(0.01)
-    """
-    return _single(L1, l1, select) + _single(L2, l2, select)
-
-
-def group_lasso(strength: ArrayLike, *, axis: int | tuple[int, ...], select: Select = weights) -> Penalty:
-    """λ Σ ‖w‖₂ with the norm taken along `axis`, which makes whole groups zero.
-
-    For a kernel of shape (inputs, outputs), `axis=1` drops inputs and `axis=0` drops outputs.
-
-    >>> float(group_lasso(1.0, axis=1)(np.array([[3.0, 4.0], [0.0, 0.0]])))
-    5.0
-    """
-    axes = tuple(axis) if isinstance(axis, tuple | list) else (axis,)
-    if not axes or not all(isinstance(a, int | np.integer) for a in axes):
-        raise ValueError(f"axis must be an integer or a tuple of them, but is {axis!r}.")
-    return _single(GroupLasso, strength, select, tuple(map(int, axes)))

@@ -19,7 +19,8 @@ from jaxobj.inputs.names import function_name
 from jaxobj.inputs.trees import partition_trained
 from jaxobj.inputs.types import ArrayTree, PyTree
 from jaxobj.objectives.objective import Objective
-from jaxobj.penalties.interface import LeafPenalty
+from jaxobj.penalties.interface import Combined, LeafPenalty
+from jaxobj.penalties.kinds import Bounds
 from jaxobj.training.pairing import as_optimizer, first_state, is_state_seen, require_shapes
 from jaxobj.training.portions import Portion, Told, told
 from jaxobj.training.wrappers import require_harmless_callers, require_plain_steps, states_in
@@ -27,14 +28,14 @@ from jaxobj.training.wrappers import require_harmless_callers, require_plain_ste
 
 class ProximalState(NamedTuple):
     step: Array
-    subgradient: ArrayTree  # None for leaves without an L1 or group term
+    subgradient: ArrayTree  # None for leaves without an L1, a group term or bounds
     inner: optax.OptState
 
 
 def proximal(
     optimizer: optax.GradientTransformation, objective: Objective, *, averaging: float | None = None
 ) -> optax.GradientTransformationExtraArgs:
-    """`optimizer`, with exact zeros from the objective's L1 and group lasso terms.
+    """`optimizer`, with exact zeros from the objective's L1 and group lasso terms, and within its bounds.
 
     Give `update` the gradient of the whole objective, and the parameters. Its fixed points are the objective's
     minimisers. Clipping, schedules and freezing go inside. Only what passes gradients and updates through unchanged
@@ -62,7 +63,7 @@ def proximal(
             )
     inner = optax.with_extra_args_support(as_optimizer(optimizer))
 
-    def kinked(params: PyTree) -> dict[int, LeafPenalty]:
+    def kinked(params: PyTree) -> dict[int, Combined]:
         """The penalties that a gradient does not describe, by their places among all the leaves."""
         floats, others = partition_trained(params)
         return {others.places[k]: p for k, p in objective.penalty.placed(params).kinked.per_leaf(floats).items()}
@@ -92,7 +93,10 @@ def proximal(
         (leaves, structure), penalties = jax.tree.flatten(params), kinked(params)
         pulls, subgradient = structure.flatten_up_to(grads), structure.flatten_up_to(state.subgradient)
         require_shapes([pulls[i] for i in penalties], [leaves[i] for i in penalties])
-        given, weights = list(pulls), {i: leaves[i].astype(subgradient[i].dtype) for i in penalties}
+        given, weights = (
+            list(pulls),
+            {i: p.inside(leaves[i].astype(subgradient[i].dtype)) for i, p in penalties.items()},
+        )
         for i, penalty in penalties.items():
             s = subgradient[i]
             share, usual = (1, 1) if portion is None else (x.astype(s.dtype) for x in portion[:2])
@@ -105,7 +109,8 @@ def proximal(
             s, u = subgradient[i], updates[i]
             rate = 0.3 * jax.lax.rsqrt(count.astype(s.dtype)) if averaging is None else averaging
             step, subgradient[i] = _step(penalty, weights[i], u.astype(s.dtype), s, pulls[i], rate)
-            updates[i] = step.astype(u.dtype) if u.dtype == leaves[i].dtype else step  # −w must stay exact.
+            dtype = u.dtype if u.dtype == leaves[i].dtype else step.dtype  # −w must stay exact.
+            updates[i] = _kept_inside(penalty, leaves[i], weights[i], step, dtype)
         return structure.unflatten(updates), ProximalState(
             count, structure.unflatten(subgradient), told(inner_state, None)
         )
@@ -122,3 +127,14 @@ def _step(penalty: LeafPenalty, w: Array, u: Array, s: Array, pull: Array, rate:
     step = jnp.where(penalty.free(stopped), step, stopped - w)
     step = jnp.where((u == 0) | ~jnp.isfinite(u), u, step)
     return step, jnp.where(penalty.free(w), penalty.slope(w), averaged - excess)
+
+
+def _kept_inside(penalty: Combined, given: Array, w: Array, step: Array, dtype: Any) -> Array:
+    """The update for `given`, of which w is the projection, such that adding it cannot round past a bound."""
+    if not any(isinstance(part, Bounds) for part in penalty.parts):
+        return step.astype(dtype)
+    update = (step + (w - given.astype(w.dtype))).astype(dtype)
+    landed = (given.astype(dtype) + update).astype(given.dtype).astype(w.dtype)
+    inward = penalty.inside(landed) - landed
+    beyond = jnp.nextafter(jax.lax.stop_gradient(update), jnp.where(inward > 0, jnp.inf, -jnp.inf).astype(dtype))
+    return jnp.where(jnp.abs(inward) > 0, beyond, update)

@@ -47,7 +47,14 @@ def first_carry(setup: Setup, params: PyTree, floats: list[Array], model_state: 
         ]
     state = listening(state, (ProximalState, AccumulateState), jnp.zeros((), working_dtype(*floats)))
     model_state = on_device(jax.tree.map(lambda x: x if is_key(x) else as_arrays("model_state", x), model_state))
-    return Carry(floats, on_device(own_state(params)), model_state, state, jnp.asarray(position.step, jnp.int32), None)
+    return Carry(
+        setup.inside(floats),
+        on_device(own_state(params)),
+        model_state,
+        state,
+        jnp.asarray(position.step, jnp.int32),
+        None,
+    )
 
 
 def _like(fresh: optax.OptState, stored: optax.OptState) -> optax.OptState:

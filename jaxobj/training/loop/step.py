@@ -52,6 +52,13 @@ class Setup:
         others = dataclasses.replace(self.others, leaves=[own_state.get(*x) for x in enumerate(self.others.leaves)])
         return others.combine([x.astype(dtype) for x, dtype in zip(floats, self.dtypes, strict=True)])
 
+    def inside(self, floats: list[Array]) -> list[Array]:
+        """Within the penalty's bounds."""
+        penalty = self.objective.penalty
+        if not any(summand.options for summand in penalty.summands):
+            return floats
+        return penalty.placed(self.others.combine(floats)).inside(floats)
+
     def keywords(self, carry: Carry) -> dict[str, Any]:
         """The model's, as copies that it may change."""
         kwargs = with_fresh_keys(None, self.kwargs, carry.step)[1]
@@ -107,7 +114,8 @@ def step(setup: Setup, carry: Carry, batch: Any, locate: Locate) -> tuple[Carry,
     def updated(carry: Carry, grads: list[Array], portion: Portion | None, extra: dict[str, Any]) -> Carry:
         params, optimizer = as_tree(carry.floats), optax.with_extra_args_support(setup.optimizer)
         updates, state = optimizer.update(as_tree(grads), told(carry.state, portion), params, **extra)
-        return carry._replace(floats=jax.tree.leaves(optax.apply_updates(params, updates)), state=told(state, None))
+        floats = setup.inside(jax.tree.leaves(optax.apply_updates(params, updates)))
+        return carry._replace(floats=floats, state=told(state, None))
 
     after = after._replace(step=carry.step + 1)
     if not states_in(carry.state, optax.ApplyIfFiniteState):

@@ -2,77 +2,93 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 
 from jaxobj.penalties.interface import LeafPenalty
-from jaxobj.training.solver.problem import Problem
+from jaxobj.training.solver.problem import Point, product
 
 
 class Memory(NamedTuple):
-    steps: Array  # (pairs, parameters), oldest first
+    """A ring of pairs. The oldest, at `slot`, is the next to be written, and is never used."""
+
+    steps: Array  # (pairs, parameters)
     changes: Array  # of the gradient, over those steps
+    bends: Array  # step · change, and 0 for a pair that is not to be used
+    slot: Array
     diagonal: Array  # of the Hessian
 
+    @classmethod
+    def empty(cls, w: Array) -> "Memory":
+        pairs = (
+            min(max(6400 // w.size, 20 if w.size < 4096 else 8), 100, 10 * w.size) + 1
+        )  # Small problems afford more.
+        zeros = jnp.zeros((pairs, w.size), w.dtype)
+        return cls(zeros, zeros, zeros[:, 0], jnp.zeros((), jnp.int32), jnp.ones_like(w))
 
-def fresh_memory(curvature: Array) -> Memory:
-    known = curvature > 0
-    typical = jnp.exp(jnp.log(jnp.where(known, curvature, 1)).sum() / jnp.maximum(known.sum(dtype=curvature.dtype), 1))
-    pairs = min(max(6400 // curvature.size, 20), 100, 10 * curvature.size)  # Small problems can afford more.
-    empty = jnp.zeros((pairs, curvature.size), curvature.dtype)
-    return Memory(empty, empty, jnp.where(known, curvature, typical))
+    def restarted(self, curvature: Array) -> "Memory":
+        known = curvature > 0
+        count = jnp.maximum(known.sum(dtype=curvature.dtype), 1)
+        typical = jnp.exp(jnp.log(jnp.where(known, curvature, 1)).sum() / count)
+        diagonal = jnp.where(known, curvature, typical)
+        return self._replace(bends=jnp.zeros_like(self.bends), slot=jnp.zeros_like(self.slot), diagonal=diagonal)
+
+    def seeded(self, steps: Array, changes: Array) -> "Memory":
+        """With these as its first pairs. If they are conjugate, the next step is Newton's."""
+        count = len(steps)
+        arrays = (
+            x.at[:count].set(new) for x, new in zip(self, (steps, changes, (steps * changes).sum(1)), strict=False)
+        )
+        return Memory._make([*arrays, self.slot + count, self.diagonal])
+
+    def remember(self, step: Array, change: Array, accepted: Array) -> "Memory":
+        """Add a pair, and give the diagonal the diagonal of its BFGS update (Gilbert and Lemaréchal, 1989)."""
+        b, y = self.diagonal, jnp.where(step == 0, 0, change)
+        bend, own = (step * y).sum(), b * step * step
+        b = b * ((y * (y / b)).sum() / bend) * jnp.maximum(1 - own / own.sum(), 1e-3) + y * (y / bend)
+        b = jnp.minimum(b, 2 * self.diagonal)  # A step over a kink shows a curvature that is not there.
+        useful = accepted & (bend > 0) & ((b > 0) & (b < jnp.inf)).all()
+        steps, changes = (
+            x.at[self.slot].set(jnp.where(useful, new, 0)) for x, new in zip(self, (step, change), strict=False)
+        )
+        slot, places = (self.slot + useful.astype(jnp.int32)) % len(steps), jnp.arange(len(steps), dtype=jnp.int32)
+        bends = jnp.where(places == slot, 0, jnp.where(places == self.slot, bend, self.bends))
+        return Memory(steps, changes, bends, slot, jnp.where(useful, b, self.diagonal))
+
+    def newton_step(self, free: Array, gradient: Array) -> Array:
+        """The two-loop recursion as two triangular solves, for the Hessian of the free weights alone."""
+        s, y, count = self.steps, self.changes, len(self.steps)
+        places = jnp.arange(count, dtype=jnp.int32)
+        order, back = (places + self.slot) % count, (places - self.slot) % count  # to oldest first, and from it
+        products = product(jnp.where(free[None], s, 0), y.T)[order[:, None], order[None]]
+        bends, whole = jnp.diagonal(products), self.bends[order]
+        # A pair that mostly moved weights which are now fixed says little about the others.
+        usable = (whole > 0) & (bends > 0.1 * whole)
+        upper = jnp.where(usable[:, None] & usable[None], products, jnp.eye(count, dtype=s.dtype))
+        gradient = jnp.where(free, gradient, 0)
+        alpha = solve_triangular(upper, jnp.where(usable, product(s, gradient)[order], 0))
+        middle = jnp.where(free, (gradient - product(alpha[back], y)) / self.diagonal, 0)
+        beta = solve_triangular(upper, jnp.where(usable, bends * alpha - product(y, middle)[order], 0), trans="T")
+        return -(middle + product(beta[back], s))
 
 
-def remember(memory: Memory, step: Array, change: Array, accepted: Array) -> Memory:
-    """Add a pair, and give the diagonal the diagonal of its BFGS update (Gilbert and Lemaréchal, 1989)."""
-    b, y = memory.diagonal, jnp.where(step == 0, 0, change)
-    bend, own = (step * y).sum(), b * step * step
-    b = b * ((y * y / b).sum() / bend) * jnp.maximum(1 - own / own.sum(), 1e-3) + y * y / bend
-    b = jnp.minimum(b, 2 * memory.diagonal)  # A step over a kink shows a curvature that is not there.
-    useful = accepted & (bend > 0) & (b > 0).all() & jnp.isfinite(b).all()
-    new = Memory(jnp.vstack([memory.steps[1:], step]), jnp.vstack([memory.changes[1:], change]), b)
-    return jax.tree.map(lambda new, old: jnp.where(useful, new, old), new, memory)
+def direction(penalty: LeafPenalty, memory: Memory, point: Point) -> tuple[Array, Array]:
+    """A direction of descent, in which weights leave a kink only the way that the gradient pulls them.
 
-
-def _newton_step(memory: Memory, free: Array, gradient: Array) -> Array:
-    """The two-loop recursion as two triangular solves, for the Hessian of the free weights alone."""
-    s, y = (jnp.where(free[None], x, 0) for x in memory[:2])
-    products = s @ y.T
-    bends = jnp.diagonal(products)
-    # A pair that mostly moved weights which are now fixed says little about the others.
-    usable = bends > 0.1 * (memory.steps * memory.changes).sum(1)
-    upper = jnp.where(usable[:, None] & usable[None], products, jnp.eye(len(s), dtype=s.dtype))
-    gradient = jnp.where(free, gradient, 0)
-    alpha = solve_triangular(upper, jnp.where(usable, s @ gradient, 0))
-    middle = (gradient - alpha @ y) / memory.diagonal
-    beta = solve_triangular(upper, jnp.where(usable, bends * alpha - y @ middle, 0), trans="T")
-    return -(middle + beta @ s)
-
-
-def _best_kink(penalty: LeafPenalty, w: Array, gradient: Array, diagonal: Array) -> Array:
-    best = penalty.prox(w - (gradient - penalty.slope(w)) / diagonal, 1 / diagonal)
-    return jnp.where(penalty.free(best), jnp.inf, best - w)
-
-
-def to_kinks(problem: Problem, w: Array, gradient: Array, diagonal: Array) -> tuple[Array, Array]:
-    """Which weights are best at a kink, by the diagonal model of the objective, and the step that takes them there."""
-    step = problem.each(_best_kink, w, gradient, diagonal)
-    return step != jnp.inf, step
-
-
-def direction(problem: Problem, memory: Memory, w: Array, gradient: Array) -> Array:
-    """A direction of descent in which weights leave a kink only the way that the gradient pulls them."""
-    residual = problem.residual(w, gradient)
-    held, step = to_kinks(problem, w, gradient, memory.diagonal)
+    Weights that are best at a kink, by the diagonal model, head straight there. The flag says that all are there.
+    """
+    w, residual = point.w, penalty.residual(point.w, point.gradient)
+    best = penalty.to_kinks(w - (point.gradient - penalty.slope(w)) / memory.diagonal, 1 / memory.diagonal)
+    held = ~penalty.free(best)
     newton, plain = (
-        jnp.where(held, step, problem.each(lambda penalty, *arrays: penalty.allowed(*arrays), w, d, -residual))
-        for d in (_newton_step(memory, ~held, residual), -residual / memory.diagonal)
+        jnp.where(held, best - w, penalty.allowed(w, d, -residual))
+        for d in (memory.newton_step(~held, residual), -residual / memory.diagonal)
     )
-    return jnp.where((newton * residual).sum() < 0, newton, plain)
+    return jnp.where((newton * residual).sum() < 0, newton, plain), ~(held & (best != w)).any()
 
 
-def facing(penalty: LeafPenalty, w: Array, gradient: Array, other: Array) -> Array:
-    """The objective's gradient at `w`, with each kink's slope taken on the side of `other`."""
+def facing(penalty: LeafPenalty, point: Point, other: Array) -> Array:
+    """The objective's gradient at a point, with each kink's slope taken on the side of `other`."""
+    w, gradient = point.w, point.gradient
     return jnp.where(penalty.free(w), gradient, gradient + (penalty.slope((w + other) / 2) - penalty.slope(w)))

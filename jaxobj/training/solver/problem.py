@@ -1,82 +1,93 @@
 """An objective on one batch, as a function of a flat vector."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxobj.inputs.arrays import promoted
+from jaxobj.numerics.cpu import by_platform
 from jaxobj.penalties.interface import Combined
-from jaxobj.penalties.placed import Placed
+from jaxobj.penalties.kinds import L1, L2, Kind
 
-_PROBES, _ROUNDS = 8, 12
-
-Smooth = Callable[[list[Array]], tuple[Array, list[Array]]]
-"""The value and gradient of an objective, less the summands of its penalty."""
+PROBES = 8  # vectors in one pass over the data
+_ROUNDS = 12
 
 
-def with_penalty(smooth: Smooth, penalty: Placed, floats: list[Array]) -> tuple[Array, list[Array]]:
-    """The value and gradient of the sum, with the slope at each of the penalty's kinks taken as 0."""
-    value, gradient = smooth(floats)
-    if not penalty.kinds:
-        return value, gradient
-    cost, slopes = jax.value_and_grad(penalty.value)(floats)
-    return jnp.add(*promoted(value, cost)), list(map(jnp.add, gradient, slopes))
+class Point(NamedTuple):
+    w: Array
+    value: Array
+    gradient: Array
+
+    @property
+    def is_finite(self) -> Array:
+        return jnp.isfinite(self.value) & jnp.isfinite(self.gradient).all()
+
+    def energy(self, curvature: Array) -> Array:
+        """The size of the terms that make up the value, which sets the scale of rounding."""
+        return jnp.abs(self.value) + (curvature * self.w * self.w).sum()
 
 
-class Problem:
-    def __init__(self, smooth: Smooth, penalty: Placed, floats: list[Array]) -> None:
-        self._smooth, self._penalty, self._like = smooth, penalty, floats
-        self.start = self._joined(floats)
-        self.eps = max(float(jnp.finfo(x.dtype).eps) for x in floats)
-        self._kinked = penalty.kinked.per_leaf(promoted(*floats))
+def product(a: Array, b: Array) -> Array:
+    """`a @ b` with every digit, which accelerators would round. On JAX 0.12, asking a CPU for that slows it."""
+    return by_platform(a, b, cpu=jnp.matmul, default=lambda a, b: jnp.matmul(a, b, precision="highest"))
 
-    @staticmethod
-    def _joined(floats: list[Array]) -> Array:
-        return jnp.concatenate([x.ravel() for x in promoted(*floats)])
 
-    def _pieces(self, w: Array) -> list[Array]:
-        pieces = jax.lax.split(w, [x.size for x in self._like])
-        return [piece.reshape(x.shape) for piece, x in zip(pieces, self._like, strict=True)]
+class Problem(NamedTuple):
+    smooth: Callable[[Array], tuple[Array, Array]]  # the value and gradient, less the summands of the penalty
+    penalty: Combined
+    eps: float
 
-    def floats(self, w: Array) -> list[Array]:
-        return [piece.astype(x.dtype) for piece, x in zip(self._pieces(w), self._like, strict=True)]
+    @property
+    def kinked(self) -> Combined:
+        return Combined(tuple(part for part in self.penalty.parts if not isinstance(part, L2)))
 
-    def value_and_gradient(self, w: Array) -> tuple[Array, Array]:
-        value, gradient = with_penalty(self._smooth, self._penalty, self.floats(w))
-        return value.astype(w.dtype), self._joined(gradient)
+    def strength(self, of: type[Kind], w: Array) -> Array:
+        """Each entry's, over the kinds of this class."""
+        return sum((part.strength for part in self.penalty.parts if isinstance(part, of)), jnp.zeros_like(w))
 
-    def each(self, fn: Callable[..., Array], *vectors: Array) -> Array:
-        """`fn(penalty, *arrays)` on each leaf's part of the vectors, as a vector. The penalty is the kinked part."""
-        parts = zip(*map(self._pieces, vectors), strict=True)
-        return jnp.concatenate([fn(self._kinked.get(i, Combined()), *part).ravel() for i, part in enumerate(parts)])
+    def at(self, w: Array) -> Point:
+        """With the slope at each of the penalty's kinks taken as 0."""
+        value, gradient = self.smooth(w)
+        return Point(w, value + self.penalty.value(w), gradient + self.penalty.slope(w))
 
-    def residual(self, w: Array, gradient: Array) -> Array:
-        return self.each(lambda penalty, *arrays: penalty.residual(*arrays), w, gradient)
+    def residual(self, point: Point) -> Array:
+        return self.kinked.residual(point.w, point.gradient)
 
-    def curvature(self, w: Array, needed: Array | bool = True) -> Array:
+    def bent(self, w: Array, vectors: Array) -> Array:
+        """The Hessian times each of the vectors."""
+        return jax.vmap(lambda v: jax.jvp(lambda w: self.at(w).gradient, (w,), (v,))[1])(vectors)
+
+    def curvature(self, w: Array, needed: Array) -> Array:
         """About the diagonal of the Hessian, and 0 where there is none.
 
         It is the scaling that gives the Hessian's rows unit length (Ruiz's method), from random probes. Unlike
         a direct estimate, that holds up when correlated features differ in scale by many orders.
         """
-
-        def gradient(w: Array) -> Array:  # Without the strengths, a vmap over them does this work once.
-            return self._joined(self._smooth(self.floats(w))[1])
-
-        probes = np.random.default_rng(0).choice(np.array([-1, 1], np.int8), (_PROBES, w.size))
+        probes = np.random.default_rng(0).choice(np.array([-1, 1], np.int8), (PROBES, w.size))
+        smooth = self._replace(penalty=Combined())
 
         def refine(state: tuple) -> tuple:
             rounds, scale, _, _ = state
-            rows = jax.vmap(lambda v: scale * jax.jvp(gradient, (w,), (scale * v.astype(w.dtype),))[1])(probes)
-            length = jnp.sqrt((rows * rows).mean(0))
-            curved = (length > 0) & (length < jnp.inf)
-            length = jnp.where(curved, length, 1)
+            rows = scale[None] * smooth.bent(w, scale[None] * jnp.asarray(probes).astype(w.dtype))
+            peak = jnp.abs(rows).max(0)  # Their squares could leave the range of floats.
+            curved = (peak > 0) & (peak < jnp.inf)
+            length = jnp.where(curved, peak, 1) * jnp.sqrt((jnp.where(curved[None], rows / peak[None], 1) ** 2).mean(0))
             return rounds + 1, scale * jax.lax.rsqrt(length), curved, jnp.abs(jnp.log(length)).max() > 2
 
-        start = (0, jnp.ones_like(w), jnp.zeros_like(w, bool), jnp.asarray(needed))
+        start = (0, jnp.ones_like(w), jnp.zeros_like(w, bool), needed)
         _, scale, curved, _ = jax.lax.while_loop(lambda s: s[3] & (s[0] < _ROUNDS), refine, start)
-        ridge = jax.grad(lambda w: self._penalty.smooth.value(self.floats(w)))  # Its Hessian is diagonal.
-        return jnp.where(curved, 1 / (scale * scale), 0) + jax.jvp(ridge, (w,), (jnp.ones_like(w),))[1]
+        return jnp.where(curved, (1 / scale) ** 2, 0) + 2 * self.strength(L2, w)
+
+    def unvouched(self, point: Point) -> Array:
+        """The entries for which the penalty alone does not prove that little is left to gain, whatever the curvature.
+
+        Under an L1 the gain is at most the residual's share of the strength, times the penalty. Under an L2 it is
+        at most residual² / (4 · strength).
+        """
+        residual = jnp.abs(self.residual(point))
+        ridge = self.strength(L2, point.w) * (self.eps * jnp.abs(point.value) * 128 / point.w.size)
+        is_held = ~self.kinked.free(point.w) & (residual == 0)
+        return ~(is_held | (residual < self.eps**0.5 * self.strength(L1, point.w)) | (residual * residual < ridge))

@@ -1,0 +1,154 @@
+"""Whether a point is a minimum, from the Hessian there and from the objective far along its flattest directions.
+
+A small gradient proves nothing: it is also what a plateau, a narrow valley and a parameter that runs off look like.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxobj.training.solver.descent import PASS, vanishing
+from jaxobj.training.solver.lanes import when
+from jaxobj.training.solver.problem import PROBES, Point, Problem, product
+
+DENSE = 64  # The Hessian is whole for up to this many weights that the penalty does not vouch for.
+_RESOLVED = 16  # the least eigenvalue of the scaled Hessian that is more than rounding, in units of that
+_REACHES = np.array([-1, 1 / 2, -1 / 2, *(4.0**-k - 1 for k in (1, 2, 3, 5, 8))])  # −1 takes a direction out of w.
+_SKETCH = 1024  # sums of rows
+
+
+class Spectrum(NamedTuple):
+    """Eigenpairs of the scaled Hessian in a subspace. Those that only fill the shape have an eigenvalue of 0."""
+
+    directions: Array  # of unit length once divided by the scale
+    values: Array
+    is_real: Array
+    is_resolved: Array
+
+    @property
+    def is_doubtful(self) -> Array:
+        return (self.is_real & ~self.is_resolved).any()
+
+
+class Finding(NamedTuple):
+    spectrum: Spectrum
+    gain: Array  # of a Newton step
+    is_minimum: Array  # if its unresolved directions change no row's loss
+    runs_off: Array
+    lower: Array  # a point with a lower value, or else the same point
+
+
+def _basis(wanted: Array, count: Array, hints: Array) -> Array:
+    """Orthonormal rows and then zeros: all the wanted axes if they fit, or else the span of the hints on them."""
+    rank = min(wanted.size, DENSE if wanted.size < 4096 else 2 * PROBES)
+    rows = np.arange(1, -(-rank // PROBES) * PROBES + 1, dtype=np.int32)
+    axes = (wanted[None] & (jnp.cumsum(wanted, dtype=jnp.int32)[None] == rows[:, None])).astype(hints.dtype)
+    if wanted.size <= len(rows):
+        return axes
+
+    def spanned() -> Array:
+        vectors = jnp.where(wanted[None], hints[: len(rows)], 0)
+        vectors = jnp.nan_to_num(vectors / jnp.linalg.norm(vectors, axis=1, keepdims=True), posinf=0, neginf=0)
+        sizes, mixes = jnp.linalg.eigh(product(vectors, vectors.T))
+        mixes *= jnp.where(sizes > 1e-3, jax.lax.rsqrt(jnp.abs(sizes)), 0)[None]
+        return jnp.pad(product(mixes.T[::-1], vectors), ((0, len(rows) - len(vectors)), (0, 0)))
+
+    return when(count > len(rows), spanned, axes)
+
+
+def _spectrum(problem: Problem, w: Array, basis: Array, scale: Array) -> Spectrum:
+    is_real, vectors = (basis != 0).any(1), basis * scale[None]
+
+    def block(i: Array, hessian: Array) -> Array:
+        some = jax.lax.dynamic_slice_in_dim(vectors, i * PROBES, PROBES)
+        return jax.lax.dynamic_update_slice_in_dim(hessian, product(problem.bent(w, some), vectors.T), i * PROBES, 0)
+
+    blocks = -(-is_real.sum(dtype=jnp.int32) // PROBES)
+    hessian = jax.lax.fori_loop(jnp.int32(0), blocks, block, jnp.zeros((len(basis),) * 2, w.dtype))
+    # The filling is set far below, so that none of it mixes into a flat direction.
+    largest = jnp.maximum(jnp.abs(hessian).sum(1).max(), 1e-3)
+    values, mixes = jnp.linalg.eigh(hessian - jnp.diag(jnp.where(is_real, 0, 2 * largest)))
+    is_real = ~(values < -1.5 * largest)
+    values = jnp.where(is_real, values, 0)
+    is_resolved = jnp.abs(values) > _RESOLVED * problem.eps * jnp.abs(values).max()
+    return Spectrum(product(mixes.T, vectors), values, is_real, is_resolved)
+
+
+def examine(problem: Problem, point: Point, curvature: Array, steps: Array, is_small: Array) -> Finding:
+    """`steps` are the solver's last. `is_small` says which residuals are down to rounding."""
+    w, eps, size, energy = point.w, problem.eps, jnp.abs(point.value), point.energy(curvature)
+    loose, residual, root = problem.unvouched(point), problem.residual(point), jnp.sqrt(curvature)
+    wanted = loose & (curvature > 0)
+    count, scale = wanted.sum(dtype=jnp.int32), jnp.where(wanted, 1 / root, 0)
+    hints = jnp.vstack([w * root, residual * scale, steps[: DENSE - 2] * root[None]])
+    spectrum = _spectrum(problem, w, _basis(wanted, count, hints), scale)
+    directions, values, _, is_resolved = spectrum
+    slopes, parts = product(directions, residual), product(directions, w * curvature)
+
+    # Rounding the parameters alone changes the value by `floor`.
+    floor, crossed = (4 * eps) ** 2 * energy, eps * jnp.sqrt(size) * jnp.sqrt(energy)
+    noise = 8 * (eps * size + crossed) + floor
+    gain = jnp.where(is_resolved, slopes * (slopes / (2 * jnp.abs(values))), 0).sum()
+    is_level = (is_resolved | (jnp.abs(slopes) <= PASS * eps * jnp.sqrt(energy))).all()
+    is_covered = (~loose | is_small | (wanted & (count <= len(values)))).all()
+    passes = is_covered & is_level & (gain <= PASS * eps * size + jnp.minimum(crossed, 1e-4 * size) + floor)
+
+    # Directions along which, by the Hessian, taking w to 0 costs next to nothing; all of w; and one that bends down.
+    can_run = loose & jnp.isinf(problem.kinked.inside(jnp.where(w > 0, jnp.inf, -jnp.inf).astype(w.dtype)))
+    costs = jnp.abs(values) * parts * parts / 2
+    is_weak = (jnp.abs(values) < 1e3 * PASS * eps) & (costs < 1e-2 * size + noise)
+    is_faint, steepest = curvature * w * w <= noise / 8, jnp.argmin(values)
+    is_saddle = is_resolved[steepest] & (values[steepest] < -1e3 * eps)
+    ways = jnp.stack(
+        [jnp.where(is_faint, w, 0), product(jnp.where(is_weak, parts, 0), directions), jnp.where(passes, 0, w)]
+    )
+    down = jnp.where(is_saddle, directions[steepest] * jnp.sqrt(1e3 * noise / jnp.abs(values[steepest])), 0)
+    ways = jnp.vstack([jnp.where(can_run[None], ways, 0), down])
+    rises = _rises(problem, point, ways)
+
+    inward, outward, margin = rises[:3, 0], rises[:3, 1], noise + vanishing(size)
+    is_one_sided = ~(inward <= 1e3 * margin)
+    is_cliff = (jnp.abs(ways[0]).max() > 16) & ~passes & ~jnp.isfinite(outward[0])
+    runs_off = (is_one_sided & (jnp.abs(outward) <= margin)).any() | (is_one_sided[0] & is_cliff)
+    runs_off &= (point.value != 0) | (point.gradient != 0).any() | ((rises > 0) & (rises < vanishing(size))).any()
+    is_plateau = ~(jnp.abs(inward[0]) <= 8 * noise + eps * energy) & (point.value != 0)
+    way, reach = jnp.unravel_index(jnp.argmin(jnp.where(jnp.isfinite(rises), rises, 0)), rises.shape)
+    is_lower = rises[way, reach] < -4 * margin
+    lower = jnp.where(is_lower, problem.kinked.inside(w + jnp.asarray(_REACHES, w.dtype)[reach] * ways[way]), w)
+    return Finding(spectrum, gain, passes & ~is_plateau & ~is_lower, runs_off, lower)
+
+
+def _rises(problem: Problem, point: Point, ways: Array) -> Array:
+    """The change in value at each of the reaches along each way."""
+    is_idle = ~(ways != 0).any(1)
+    order = jnp.argsort(is_idle)
+
+    def along(i: Array, rises: Array) -> Array:
+        points = point.w[None] + jnp.asarray(_REACHES, ways.dtype)[:, None] * ways[order[i]][None]
+        return rises.at[order[i]].set(
+            jax.vmap(lambda w: problem.at(problem.kinked.inside(w)).value)(points) - point.value
+        )
+
+    blank = jnp.zeros((len(ways), len(_REACHES)), ways.dtype)
+    return jax.lax.fori_loop(jnp.int32(0), (~is_idle).sum(dtype=jnp.int32), along, blank)
+
+
+def changes_no_row(rows: Callable[[Array], Array], w: Array, spectrum: Spectrum, eps: float) -> Array:
+    """Whether every unresolved direction is a symmetry, such as a softmax's shift, and not a valley too narrow to see.
+
+    The rows' slopes tell the two apart with twice the digits that the Hessian does.
+    """
+
+    def sketched(direction: Array) -> Array:
+        slopes = jax.jvp(rows, (w,), (direction,))[1]
+        signs = jax.random.rademacher(jax.random.key(0), slopes.shape, slopes.dtype)
+        width = max(min(slopes.size, _SKETCH), len(spectrum.values))
+        return jnp.pad(slopes * signs, (0, -slopes.size % width)).reshape(-1, width).sum(0)
+
+    slopes = jax.lax.map(sketched, spectrum.directions, batch_size=PROBES)
+    sizes = jnp.linalg.svd(jnp.where(spectrum.is_real[:, None], slopes, 0), compute_uv=False)
+    return (sizes > 2 * PASS * eps * sizes[0]).sum() <= spectrum.is_resolved.sum()
