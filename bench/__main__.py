@@ -10,7 +10,7 @@ from pathlib import Path
 import jax
 import optax
 
-from bench import head, importing, interfaces, loops, losses, solvers, training, uncertainty
+from bench import head, importing, interfaces, loops, losses, paths, solvers, training, uncertainty
 from bench.timing import OURS, Row
 
 SUITES = {
@@ -25,6 +25,7 @@ SUITES = {
         uncertainty.uncertainty,
         head.head,
         solvers.solvers,
+        paths.paths,
         importing.importing,
     )
 }

@@ -57,7 +57,9 @@ def _compatible(kinds: list[Kind], shape: tuple[int, ...]) -> list[Kind]:
     if boxes:
         xp, *ends = on_host_if_concrete(*(end for box in boxes for end in (box.lower, box.upper)))
         lower, upper = functools.reduce(xp.maximum, ends[::2]), functools.reduce(xp.minimum, ends[1::2])
-        fault = f"No value lies within the bounds on an array of shape {shape}. Keep lower ≤ upper, and a pinned centre between."
+        fault = (
+            f"The bounds on an array of shape {shape} leave no value. Keep lower ≤ upper, and pinned centres between."
+        )
         first = _verified(first, lower <= upper, fault)
     return [first, *kinds[1:]]
 

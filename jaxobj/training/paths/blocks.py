@@ -35,6 +35,7 @@ class Block(NamedTuple):
     w: Array
     value: Array
     status: Array
+    steps: Array
     is_kinked: Array
     is_whole: Array  # No weight that was left out should move.
     is_faithful: Array  # The whole problem has the value and gradient that the columns gave.
@@ -90,7 +91,7 @@ class Tier:
             checks = tuple(rest)
         problem = self.whole.problem(unit)
         zeroing = when(holds, lambda: least_multiple(problem, w[0], pulls[0]), jnp.zeros_like(value[0]))
-        return Block(w, value, ending.status, ending.is_kinked, *checks, zeroing)
+        return Block(w, value, ending.status, ending.steps, ending.is_kinked, *checks, zeroing)
 
     def _checked(self, unit: Combined, holds: Array, index: Any, w: Array, strength: Array, ending: Ending) -> tuple:
         problem = self.whole.problem(holding(scaled(unit, strength), w, holds)[0], strength)

@@ -92,7 +92,9 @@ class Descent(NamedTuple):
         hidden = jnp.abs(change) <= PASS * problem.eps * point.energy(jnp.minimum(measured, memory.diagonal))
         change = jnp.where(hidden & (change <= size), (at_start + at_end) / 2, change)
         falls = trial.is_finite & (at_start < 0) & (change <= 1e-4 * at_start)
-        could_go_on = (at_end < 0.9 * at_start) & (w == aim).all() & (search.trials < _TRIALS // 2)
+        is_steep = falls & (at_end < 0.9 * at_start) & (w == aim).all()
+        is_endless = is_steep & (search.trials >= _TRIALS // 2) & (search.too_long == jnp.inf) & (trial.value < 0)
+        could_go_on = is_steep & (search.trials < _TRIALS // 2)
         # A search that keeps failing is up against a kink. Stepping just over it teaches the memory the kink.
         over = (search.trials >= 2) & trial.is_finite & (change <= 1e-3 * size)
         accepted = is_first | (falls & ~could_go_on) | (over & ~falls)
@@ -111,7 +113,7 @@ class Descent(NamedTuple):
         idle = jnp.where(lower | nearer, 0, state.idle + 1)
         done = is_settled & (error <= (1 / PASS if self.tolerance is None and self.polishes else 1))
         stalled = (idle >= jnp.where(error <= 1, _POLISH, _PATIENCE)) | (search.trials >= _TRIALS)
-        stalled |= (point.value > 0) & (point.value < vanishing(size))
+        stalled |= ((point.value > 0) & (point.value < vanishing(size))) | (accepted & is_endless)
         goes_on = ~done & ~stalled & (steps + 1 < self.max_steps) & point.is_finite
         least, milestone = jnp.where(nearer, error, state.least_error), jnp.where(lower, best.value, state.milestone)
         return _State(Progress(point, best, error, steps + 1), search, least, milestone, idle, goes_on), memory

@@ -7,6 +7,7 @@ from jax import Array
 from jax.scipy.linalg import solve_triangular
 
 from jaxobj.penalties.interface import LeafPenalty
+from jaxobj.training.solver.lanes import choose
 from jaxobj.training.solver.problem import Point, product
 
 
@@ -18,6 +19,8 @@ class Memory(NamedTuple):
     bends: Array  # step · change, and 0 for a pair that is not to be used
     slot: Array
     diagonal: Array  # of the Hessian
+    flattest: Array  # of all the steps so far, along which a parameter may be running off
+    flatness: Array  # its curvature, over that of the diagonal
 
     @classmethod
     def empty(cls, w: Array) -> "Memory":
@@ -25,7 +28,7 @@ class Memory(NamedTuple):
             min(max(6400 // w.size, 20 if w.size < 4096 else 8), 100, 10 * w.size) + 1
         )  # Small problems afford more.
         zeros = jnp.zeros((pairs, w.size), w.dtype)
-        return cls(zeros, zeros, zeros[:, 0], jnp.zeros((), jnp.int32), jnp.ones_like(w))
+        return cls(zeros, zeros, zeros[:, 0], jnp.zeros((), jnp.int32), jnp.ones_like(w), zeros[0], zeros[0, 0] + 1)
 
     def restarted(self, curvature: Array) -> "Memory":
         known = curvature > 0
@@ -40,7 +43,7 @@ class Memory(NamedTuple):
         arrays = (
             x.at[:count].set(new) for x, new in zip(self, (steps, changes, (steps * changes).sum(1)), strict=False)
         )
-        return Memory._make([*arrays, self.slot + count, self.diagonal])
+        return Memory._make([*arrays, self.slot + count, *self[4:]])
 
     def remember(self, step: Array, change: Array, accepted: Array) -> "Memory":
         """Add a pair, and give the diagonal the diagonal of its BFGS update (Gilbert and Lemaréchal, 1989)."""
@@ -54,7 +57,14 @@ class Memory(NamedTuple):
         )
         slot, places = (self.slot + useful.astype(jnp.int32)) % len(steps), jnp.arange(len(steps), dtype=jnp.int32)
         bends = jnp.where(places == slot, 0, jnp.where(places == self.slot, bend, self.bends))
-        return Memory(steps, changes, bends, slot, jnp.where(useful, b, self.diagonal))
+        flatness = bend / own.sum()
+        flattest = choose(useful & (flatness < self.flatness), (step, flatness), self[5:])
+        return Memory(steps, changes, bends, slot, jnp.where(useful, b, self.diagonal), *flattest)
+
+    @property
+    def hints(self) -> Array:
+        """Directions in which the objective has been slow to settle."""
+        return jnp.vstack([self.flattest, self.steps])
 
     def newton_step(self, free: Array, gradient: Array) -> Array:
         """The two-loop recursion as two triangular solves, for the Hessian of the free weights alone."""

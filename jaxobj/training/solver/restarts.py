@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxobj.training.solver.descent import Descent, Progress
 from jaxobj.training.solver.directions import Memory
+from jaxobj.training.solver.kinks import LARGEST
 from jaxobj.training.solver.lanes import choose, in_any_lane, when
 from jaxobj.training.solver.problem import Point
 from jaxobj.training.solver.verdict import DENSE, Finding, Spectrum, examine
@@ -53,7 +54,7 @@ def solve(descent: Descent, w: Array, curvature: Array | None = None) -> Ending:
     problem, infinite, no = descent.problem, jnp.full((), jnp.inf, w.dtype), jnp.asarray(False)
     point, memory = Point(problem.kinked.inside(w), infinite, jnp.zeros_like(w)), Memory.empty(w)
     shapes = jax.eval_shape(
-        lambda: examine(problem._replace(smooth=lambda w: (w[0], w)), point, w, memory.steps, w > 0)
+        lambda: examine(problem._replace(smooth=lambda w: (w[0], w)), point, w, memory.hints, w > 0)
     )
     blank = jax.tree.map(jnp.zeros_like, shapes)._replace(gain=infinite, lower=point.w)
     known = jnp.zeros_like(w) if curvature is None else curvature
@@ -70,14 +71,14 @@ def solve(descent: Descent, w: Array, curvature: Array | None = None) -> Ending:
         stale = jnp.where(is_first, known, jnp.minimum(old.curvature, memory.diagonal))
         measured = jnp.where(is_measured, problem.curvature(point.w, is_measured), stale)
         is_small = descent._replace(tolerance=None).error(point, measured) <= 1
-        finding = when(is_judged, lambda: examine(problem, point, measured, memory.steps, is_small), old.finding)
+        finding = when(is_judged, lambda: examine(problem, point, measured, memory.hints, is_small), old.finding)
 
         new = _judged(descent, old._replace(curvature=measured), finding, is_small.all(), number)
         first = old._replace(curvature=measured, first_curvature=measured)
         new = choose(is_first, first, choose(is_running, new, old))
         goes_on, memory = new.status == _RUNNING, memory.restarted(measured)
         if w.size <= DENSE:
-            directions, values, _, is_resolved = finding.spectrum
+            directions, values, _, is_resolved, *_ = finding.spectrum
             steps = jnp.where(is_resolved[:, None], directions, 0)
             memory = memory.seeded(steps, steps * jnp.abs(values)[:, None] * measured[None])
         start = new.progress._replace(point=point._replace(w=jnp.where(goes_on, finding.lower, point.w)))
@@ -102,7 +103,9 @@ def _judged(descent: Descent, old: _Round, finding: Finding, is_small: Array, nu
     is_lost = (is_flat & (old.first_curvature > 0)).any() & (not descent.problem.kinked.parts) | is_flat.all()
     is_minimum = finding.is_minimum & ~(is_lost & (point.value != 0)) & (descent.tolerance is None)
 
-    has_gained = ~(point.value >= old.before - 4 * eps * size) | (finding.gain < old.finding.gain / 2)
+    # A slope without curvature is a kink's, where L-BFGS soon only crawls.
+    little = jnp.where(is_flat.any() & ~is_small & (point.w.size <= LARGEST), 1e-3, 4 * eps) * size
+    has_gained = ~(point.value >= old.before - little) | (finding.gain < old.finding.gain / 2)
     is_done = finding.is_minimum & (is_small | (error <= 1)) & (descent.tolerance is None)
     goes_on = ((finding.lower != point.w).any() | (has_gained & ~is_done)) & (number < _RESTARTS)
     is_doubtful = is_minimum & finding.spectrum.is_doubtful

@@ -9,12 +9,12 @@ from jaxobj.training.solver.kinks import LARGEST, finish
 from jaxobj.training.solver.lanes import when
 from jaxobj.training.solver.problem import Problem
 from jaxobj.training.solver.restarts import Ending, Status
-from jaxobj.training.solver.verdict import changes_no_row
+from jaxobj.training.solver.verdict import hides_nothing
 
 
 def past_symmetries(rows: Callable[[Array], Array], eps: float, ending: Ending) -> Ending:
     def status() -> Array:
-        is_minimum = changes_no_row(rows, ending.point.w, ending.spectrum, eps)
+        is_minimum = hides_nothing(rows, ending.point.w, ending.spectrum, eps)
         return jnp.where(is_minimum, Status.CONVERGED.value, ending.status)
 
     return ending._replace(status=when(ending.is_doubtful, status, ending.status))

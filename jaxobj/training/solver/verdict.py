@@ -18,6 +18,7 @@ from jaxobj.training.solver.problem import PROBES, Point, Problem, product
 DENSE = 64  # The Hessian is whole for up to this many weights that the penalty does not vouch for.
 _RESOLVED = 16  # the least eigenvalue of the scaled Hessian that is more than rounding, in units of that
 _REACHES = np.array([-1, 1 / 2, -1 / 2, *(4.0**-k - 1 for k in (1, 2, 3, 5, 8))])  # −1 takes a direction out of w.
+_BLUR = 1e-8  # of the value: what a direction that is known only from the solver's steps may be off by
 _SKETCH = 1024  # sums of rows
 
 
@@ -28,6 +29,8 @@ class Spectrum(NamedTuple):
     values: Array
     is_real: Array
     is_resolved: Array
+    slopes: Array  # of the objective along each
+    allowed: Array  # the gain that is only rounding
 
     @property
     def is_doubtful(self) -> Array:
@@ -37,7 +40,7 @@ class Spectrum(NamedTuple):
 class Finding(NamedTuple):
     spectrum: Spectrum
     gain: Array  # of a Newton step
-    is_minimum: Array  # if its unresolved directions change no row's loss
+    is_minimum: Array  # if its unresolved directions hide nothing
     runs_off: Array
     lower: Array  # a point with a lower value, or else the same point
 
@@ -60,7 +63,7 @@ def _basis(wanted: Array, count: Array, hints: Array) -> Array:
     return when(count > len(rows), spanned, axes)
 
 
-def _spectrum(problem: Problem, w: Array, basis: Array, scale: Array) -> Spectrum:
+def _spectrum(problem: Problem, w: Array, basis: Array, scale: Array) -> tuple[Array, Array, Array, Array]:
     is_real, vectors = (basis != 0).any(1), basis * scale[None]
 
     def block(i: Array, hessian: Array) -> Array:
@@ -75,18 +78,17 @@ def _spectrum(problem: Problem, w: Array, basis: Array, scale: Array) -> Spectru
     is_real = ~(values < -1.5 * largest)
     values = jnp.where(is_real, values, 0)
     is_resolved = jnp.abs(values) > _RESOLVED * problem.eps * jnp.abs(values).max()
-    return Spectrum(product(mixes.T, vectors), values, is_real, is_resolved)
+    return product(mixes.T, vectors), values, is_real, is_resolved
 
 
 def examine(problem: Problem, point: Point, curvature: Array, steps: Array, is_small: Array) -> Finding:
-    """`steps` are the solver's last. `is_small` says which residuals are down to rounding."""
+    """`steps` are some of the solver's. `is_small` says which residuals are down to rounding."""
     w, eps, size, energy = point.w, problem.eps, jnp.abs(point.value), point.energy(curvature)
     loose, residual, root = problem.unvouched(point), problem.residual(point), jnp.sqrt(curvature)
     wanted = loose & (curvature > 0)
     count, scale = wanted.sum(dtype=jnp.int32), jnp.where(wanted, 1 / root, 0)
     hints = jnp.vstack([w * root, residual * scale, steps[: DENSE - 2] * root[None]])
-    spectrum = _spectrum(problem, w, _basis(wanted, count, hints), scale)
-    directions, values, _, is_resolved = spectrum
+    directions, values, is_real, is_resolved = _spectrum(problem, w, _basis(wanted, count, hints), scale)
     slopes, parts = product(directions, residual), product(directions, w * curvature)
 
     # Rounding the parameters alone changes the value by `floor`.
@@ -95,31 +97,37 @@ def examine(problem: Problem, point: Point, curvature: Array, steps: Array, is_s
     gain = jnp.where(is_resolved, slopes * (slopes / (2 * jnp.abs(values))), 0).sum()
     is_level = (is_resolved | (jnp.abs(slopes) <= PASS * eps * jnp.sqrt(energy))).all()
     is_covered = (~loose | is_small | (wanted & (count <= len(values)))).all()
-    passes = is_covered & is_level & (gain <= PASS * eps * size + jnp.minimum(crossed, 1e-4 * size) + floor)
+    allowed = PASS * eps * size + jnp.minimum(crossed, 1e-4 * size) + floor
+    spectrum = Spectrum(directions, values, is_real, is_resolved, slopes, allowed)
+    passes = is_covered & is_level & (gain <= allowed)
 
-    # Directions along which, by the Hessian, taking w to 0 costs next to nothing; all of w; and one that bends down.
+    # Directions along which, by the Hessian, taking w to 0 costs next to nothing; all of w; one that bends down;
+    # and one that moves each faint weight downhill by its own size.
     can_run = loose & jnp.isinf(problem.kinked.inside(jnp.where(w > 0, jnp.inf, -jnp.inf).astype(w.dtype)))
     costs = jnp.abs(values) * parts * parts / 2
-    is_weak = (jnp.abs(values) < 1e3 * PASS * eps) & (costs < 1e-2 * size + noise)
+    is_weak = (jnp.abs(values) < 1e3 * PASS * eps + _BLUR) & (costs < 1e-2 * size + noise)
     is_faint, steepest = curvature * w * w <= noise / 8, jnp.argmin(values)
     is_saddle = is_resolved[steepest] & (values[steepest] < -1e3 * eps)
     ways = jnp.stack(
         [jnp.where(is_faint, w, 0), product(jnp.where(is_weak, parts, 0), directions), jnp.where(passes, 0, w)]
     )
     down = jnp.where(is_saddle, directions[steepest] * jnp.sqrt(1e3 * noise / jnp.abs(values[steepest])), 0)
-    ways = jnp.vstack([jnp.where(can_run[None], ways, 0), down])
+    signs = jnp.where(residual == 0, (-1.0) ** np.arange(w.size).astype(w.dtype), -jnp.sign(residual))
+    ways = jnp.vstack([jnp.where(can_run[None], ways, 0), down, jnp.where(loose & is_faint, signs * jnp.abs(w), 0)])
     rises = _rises(problem, point, ways)
 
     inward, outward, margin = rises[:3, 0], rises[:3, 1], noise + vanishing(size)
-    is_one_sided = ~(inward <= 1e3 * margin)
+    margins = margin + np.array([0, 1, 0], w.dtype) * jnp.minimum(jnp.where(is_weak, costs, 0).sum(), _BLUR * size)
+    is_one_sided = ~(inward <= 1e3 * margins)
     is_cliff = (jnp.abs(ways[0]).max() > 16) & ~passes & ~jnp.isfinite(outward[0])
-    runs_off = (is_one_sided & (jnp.abs(outward) <= margin)).any() | (is_one_sided[0] & is_cliff)
+    runs_off = (is_one_sided & (jnp.abs(outward) <= margins)).any() | (is_one_sided[0] & is_cliff)
     runs_off &= (point.value != 0) | (point.gradient != 0).any() | ((rises > 0) & (rises < vanishing(size))).any()
-    is_plateau = ~(jnp.abs(inward[0]) <= 8 * noise + eps * energy) & (point.value != 0)
+    is_plateau = ~(jnp.abs(jnp.append(rises[4, 1:3], inward[0])) <= 8 * noise + eps * energy).all() & (point.value != 0)
     way, reach = jnp.unravel_index(jnp.argmin(jnp.where(jnp.isfinite(rises), rises, 0)), rises.shape)
-    is_lower = rises[way, reach] < -4 * margin
+    is_endless = (jnp.abs(ways[0]).max() > 1e9) & (point.value < 0) & (outward[0] < point.value / 4)
+    is_lower = (rises[way, reach] < -4 * margin) & ~is_endless
     lower = jnp.where(is_lower, problem.kinked.inside(w + jnp.asarray(_REACHES, w.dtype)[reach] * ways[way]), w)
-    return Finding(spectrum, gain, passes & ~is_plateau & ~is_lower, runs_off, lower)
+    return Finding(spectrum, gain, passes & ~is_plateau & ~is_lower, runs_off | is_endless, lower)
 
 
 def _rises(problem: Problem, point: Point, ways: Array) -> Array:
@@ -137,10 +145,10 @@ def _rises(problem: Problem, point: Point, ways: Array) -> Array:
     return jax.lax.fori_loop(jnp.int32(0), (~is_idle).sum(dtype=jnp.int32), along, blank)
 
 
-def changes_no_row(rows: Callable[[Array], Array], w: Array, spectrum: Spectrum, eps: float) -> Array:
-    """Whether every unresolved direction is a symmetry, such as a softmax's shift, and not a valley too narrow to see.
+def hides_nothing(rows: Callable[[Array], Array], w: Array, spectrum: Spectrum, eps: float) -> Array:
+    """Whether each unresolved direction is a symmetry, such as a softmax's shift, or a valley whose floor is level.
 
-    The rows' slopes tell the two apart with twice the digits that the Hessian does.
+    The rows' slopes show these with twice the digits that the Hessian does, and their squares stand in for it.
     """
 
     def sketched(direction: Array) -> Array:
@@ -150,5 +158,8 @@ def changes_no_row(rows: Callable[[Array], Array], w: Array, spectrum: Spectrum,
         return jnp.pad(slopes * signs, (0, -slopes.size % width)).reshape(-1, width).sum(0)
 
     slopes = jax.lax.map(sketched, spectrum.directions, batch_size=PROBES)
-    sizes = jnp.linalg.svd(jnp.where(spectrum.is_real[:, None], slopes, 0), compute_uv=False)
-    return (sizes > 2 * PASS * eps * sizes[0]).sum() <= spectrum.is_resolved.sum()
+    mixes, sizes, _ = jnp.linalg.svd(jnp.where(spectrum.is_real[:, None], slopes, 0), full_matrices=False)
+    changes_rows = sizes > 2 * PASS * eps * sizes[0]
+    steps = jnp.where(changes_rows, product(spectrum.slopes, mixes) * sizes[0] / sizes, 0)
+    gain = (steps * steps).sum() / (2 * jnp.abs(spectrum.values).max())
+    return (changes_rows.sum() <= spectrum.is_resolved.sum()) | (4 * gain <= spectrum.allowed)
