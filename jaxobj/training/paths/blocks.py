@@ -26,7 +26,7 @@ from jaxobj.training.solver.problem import Problem
 from jaxobj.training.solver.restarts import Ending, solve
 from jaxobj.training.solver.stages import past_kinks, past_symmetries
 
-_FEW = 128  # columns
+FEW = 128  # columns
 
 
 class Block(NamedTuple):
@@ -41,6 +41,7 @@ class Block(NamedTuple):
     is_faithful: Array  # The whole problem has the value and gradient that the columns gave.
     scores: Array  # for each column: above 1 if it is wanted
     zeroing: Array  # the multiple of the penalty that holds the first strength's weights
+    curvature: Array
 
 
 @jax.tree_util.register_dataclass
@@ -62,8 +63,10 @@ class Tier:
         sizes = [math.prod(x.shape) for x in self.whole.like]
         return slice(sum(sizes[: self.leaf]), sum(sizes[: self.leaf + 1]))
 
-    def run(self, starts: Array, strengths: Array, holds: Array, columns: Array | None, limits: tuple) -> Block:
-        """With `holds`, the L1 and group terms are infinitely strong."""
+    def run(
+        self, starts: Array, strengths: Array, holds: Array, columns: Array | None, known: Array, limits: tuple
+    ) -> Block:
+        """With `holds`, the L1 and group terms are infinitely strong. `known` is the loss's curvature, or zeros."""
         unit = flattened(self.penalty, [jnp.zeros(x.shape, x.dtype) for x in self.whole.like], starts.dtype)
         index, own, args = slice(None), unit, []
         if self.inputs is not None and columns is not None:
@@ -72,12 +75,13 @@ class Tier:
             index = jnp.concatenate([places[: span.start], chosen, places[span.stop :]])
             own, args = restricted(unit, index), [jnp.take(self.inputs, columns, -1, mode="clip")]
         first = holding(own, starts[0, index], holds)[1]
-        curvature = self.part.problem(Combined(), strengths[0], *args).curvature(own.inside(first), jnp.asarray(True))
+        curvature = known[index]
+        curvature += self.part.problem(Combined(), strengths[0], *args).curvature(own.inside(first), ~curvature.any())
 
         def lane(start: Array, strength: Array) -> tuple[Ending, Array]:
             penalty, w = holding(scaled(own, strength), start[index], holds)
             problem = self.part.problem(penalty, strength, *args)
-            ending = solve(Descent(problem, *limits, polishes=False), w, curvature + 2 * problem.strength(L2, w))
+            ending = solve(Descent(problem, *limits, aim=1.0), w, curvature + 2 * problem.strength(L2, w))
             ending = past_symmetries(lambda w: self.entries(w, strength, *args), problem.eps, ending)
             ending = past_kinks(problem, limits[1], ending) if self.meets_kinks else ending
             return ending, ending.point.gradient - problem.kinked.slope(ending.point.w)
@@ -91,7 +95,9 @@ class Tier:
             checks = tuple(rest)
         problem = self.whole.problem(unit)
         zeroing = when(holds, lambda: least_multiple(problem, w[0], pulls[0]), jnp.zeros_like(value[0]))
-        return Block(w, value, ending.status, ending.steps, ending.is_kinked, *checks, zeroing)
+        return Block(
+            w, value, ending.status, ending.steps, ending.is_kinked, *checks, zeroing, known if args else curvature
+        )
 
     def _checked(self, unit: Combined, holds: Array, index: Any, w: Array, strength: Array, ending: Ending) -> tuple:
         problem = self.whole.problem(holding(scaled(unit, strength), w, holds)[0], strength)
@@ -132,9 +138,8 @@ def tiers(posed: Posed) -> Iterator[Tier]:
         many = len(inputs) * (
             4 if len(posed.penalty.only(L1, L2).kinds) > 1 or posed.penalty.only(GroupLasso).kinds else 1.25
         )
-        for capacity in (_FEW, max(int(many), 4 * _FEW)):
-            if 2 * capacity > count:
-                break
+        larger = min(max(int(many), 4 * FEW), 2 * count // 5)
+        for capacity in [FEW] * (count >= 2 * FEW) + [larger] * (larger >= 2 * FEW):
             like = list(posed.like)
             like[leaf] = jax.ShapeDtypeStruct((capacity, *rest), like[leaf].dtype)
             taken = jax.ShapeDtypeStruct((*inputs.shape[:-1], capacity), inputs.dtype)

@@ -16,7 +16,7 @@ from jaxobj.inputs.types import ArrayLike, ObjectiveFunction, Params
 from jaxobj.penalties.kinds import L2
 from jaxobj.progress import progress_bar
 from jaxobj.tracing.compiling import compiled
-from jaxobj.training.paths.blocks import Block, Tier, penalised_leaves, tiers
+from jaxobj.training.paths.blocks import FEW, Block, Tier, penalised_leaves, tiers
 from jaxobj.training.paths.zeroing import makes_zeros
 from jaxobj.training.solver.minimize import MAX_STEPS, checked_limits, named_statuses
 from jaxobj.training.solver.posed import Posed
@@ -48,6 +48,7 @@ class _Walker:
         self._tier, self._dtype = next(self._tiers), posed.dtype
         self._start = np.concatenate([np.asarray(x, posed.dtype).ravel() for x in posed.floats])
         self._starts, self._scores = self._start[None], np.zeros(0)
+        self._curvature = np.zeros_like(self._start)
         # A network that a strong penalty has zeroed has no gradient, and would stay so at every weaker one.
         self._is_warm = len(penalised_leaves(posed)) == 1
 
@@ -63,7 +64,13 @@ class _Walker:
         if tier.inputs is not None:
             scores = self._scores if self._scores.size else np.zeros(tier.inputs.shape[-1])
             columns = np.sort(np.argpartition(-scores, tier.capacity)[: tier.capacity]).astype(np.int32)
-        args = self._padded(self._starts), self._padded(strengths).astype(self._dtype), np.bool_(holds), columns
+        args = (
+            self._padded(self._starts),
+            self._padded(strengths).astype(self._dtype),
+            np.bool_(holds),
+            columns,
+            self._curvature,
+        )
         return jax.device_get(compiled(Tier.run, tier)(*args, self._limits))
 
     def solved(self, strengths: np.ndarray, *, holds: bool = False) -> tuple[Block, int]:
@@ -78,11 +85,11 @@ class _Walker:
             if not block.is_faithful.all():
                 *_, self._tier = self._tiers
             elif self._is_warm and np.isfinite(block.w).all() and (block.status != Status.DIVERGED).all():
-                self._starts = block.w[min(count, self._lanes - 1) :]
+                self._starts, self._curvature = block.w[min(count, self._lanes - 1) :], block.curvature
             if self._tier.inputs is not None:
                 self._scores = block.scores[min(count, self._lanes - 1) :].max(0)
                 is_crowded = np.isinf(self._scores).sum() > 0.7 * tier.capacity
-                if (is_crowded and (count < self._lanes or tier.capacity < 512)) or (
+                if (is_crowded and (count < self._lanes or tier.capacity == FEW)) or (
                     retries % _RETRIES == 0 and not count
                 ):
                     self._tier = next(self._tiers)

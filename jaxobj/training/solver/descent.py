@@ -53,7 +53,7 @@ class Descent(NamedTuple):
     problem: Problem
     tolerance: Array | None
     max_steps: Array | int
-    polishes: bool = True  # on from a residual that passes, to one of a single rounding
+    aim: Array | float = 1 / PASS  # the error at which to stop, without a tolerance
 
     def error(self, point: Point, curvature: Array) -> Array:
         """Each residual over what is allowed: `tolerance`, or else a few times the gradient's own rounding."""
@@ -111,7 +111,9 @@ class Descent(NamedTuple):
         lower = ~(best.value >= state.milestone - 4 * problem.eps * jnp.abs(state.milestone))
         nearer = error < 0.8 * state.least_error
         idle = jnp.where(lower | nearer, 0, state.idle + 1)
-        done = is_settled & (error <= (1 / PASS if self.tolerance is None and self.polishes else 1))
+        done = is_settled & (
+            error * jnp.where(self.polishes & (self.tolerance is None), PASS, 1).astype(size.dtype) <= 1
+        )
         stalled = (idle >= jnp.where(error <= 1, _POLISH, _PATIENCE)) | (search.trials >= _TRIALS)
         stalled |= ((point.value > 0) & (point.value < vanishing(size))) | (accepted & is_endless)
         goes_on = ~done & ~stalled & (steps + 1 < self.max_steps) & point.is_finite

@@ -2,13 +2,17 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 
-from jaxobj.penalties.interface import LeafPenalty
+from jaxobj.penalties.interface import Combined, LeafPenalty
+from jaxobj.penalties.kinds import L1
 from jaxobj.training.solver.lanes import choose
 from jaxobj.training.solver.problem import Point, product
+
+_MANY, _FEW = 2048, 6  # parameters, and the pairs that are enough for as many under an L1
 
 
 class Memory(NamedTuple):
@@ -23,10 +27,10 @@ class Memory(NamedTuple):
     flatness: Array  # its curvature, over that of the diagonal
 
     @classmethod
-    def empty(cls, w: Array) -> "Memory":
-        pairs = (
-            min(max(6400 // w.size, 20 if w.size < 4096 else 8), 100, 10 * w.size) + 1
-        )  # Small problems afford more.
+    def empty(cls, w: Array, penalty: Combined) -> "Memory":
+        # Small problems can afford more. Under an L1 the free weights keep changing, and old pairs say little.
+        is_sparse = w.size >= _MANY and any(isinstance(part, L1) for part in penalty.parts)
+        pairs = 1 + (_FEW if is_sparse else min(max(6400 // w.size, 20), 100, 10 * w.size))
         zeros = jnp.zeros((pairs, w.size), w.dtype)
         return cls(zeros, zeros, zeros[:, 0], jnp.zeros((), jnp.int32), jnp.ones_like(w), zeros[0], zeros[0, 0] + 1)
 
@@ -71,7 +75,11 @@ class Memory(NamedTuple):
         s, y, count = self.steps, self.changes, len(self.steps)
         places = jnp.arange(count, dtype=jnp.int32)
         order, back = (places + self.slot) % count, (places - self.slot) % count  # to oldest first, and from it
-        products = product(jnp.where(free[None], s, 0), y.T)[order[:, None], order[None]]
+        if count > _FEW + 1:
+            products = product(jnp.where(free[None], s, 0), y.T)
+        else:  # One product of two flat matrices is several times slower, and copies the steps.
+            products = jax.lax.map(lambda k: product(s, jnp.where(free, y[k], 0)), places).T
+        products = products[order[:, None], order[None]]
         bends, whole = jnp.diagonal(products), self.bends[order]
         # A pair that mostly moved weights which are now fixed says little about the others.
         usable = (whole > 0) & (bends > 0.1 * whole)

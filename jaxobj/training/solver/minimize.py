@@ -12,6 +12,8 @@ from jaxobj.inputs.conversion import as_array
 from jaxobj.inputs.domains import NON_NEGATIVE, require_count
 from jaxobj.inputs.results import extensible
 from jaxobj.inputs.types import ArrayLike, ObjectiveFunction, Params, PyTree
+from jaxobj.penalties.interface import Combined
+from jaxobj.penalties.kinds import L2
 from jaxobj.penalties.placed import Placed
 from jaxobj.tracing.compiling import compiled
 from jaxobj.training.solver.descent import Descent
@@ -131,7 +133,11 @@ def _kinks(
 
 
 def _every_stage(both: tuple[tuple[OnVector, Placed], OnVector], floats: list[Array], limits: tuple) -> Solution:
-    ending, found = _first(both[0], floats, limits)
+    problem, w = problem_at(both[0], floats)
+    # Measured out here, the first curvature is found once for a whole `vmap` over strengths.
+    curvature = problem._replace(penalty=Combined()).curvature(problem.kinked.inside(w), jnp.asarray(True))
+    ending = solve(Descent(problem, *limits), w, curvature + 2 * problem.strength(L2, w))
+    found = _with_solution(ending, both[1].like)[1]
     return found if limits[0] is not None else _kinks(both[0], floats, limits, _symmetries(both[1], ending)[0])[1]
 
 

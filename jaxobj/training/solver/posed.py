@@ -73,7 +73,7 @@ class Posed:
         if isinstance(data, ModelLoss):
             data, self.cleaned = data.cleaned_once(self.batch)
         # Moved once, for all the programs that read it.
-        self.cleaned = jax.tree.map(lambda x: jax.device_put(x) if isinstance(x, np.ndarray) else x, self.cleaned)
+        self.cleaned = jax.tree.map(lambda x: _moved(x) if isinstance(x, np.ndarray) else x, self.cleaned)
         self.smooth = on_device(Objective(data, self.objective.penalty.plain, self.objective.scales))
 
     def traced(
@@ -104,6 +104,10 @@ class Posed:
             inputs = dataclasses.replace(data, chunk_size=None).cleaned_once(self.batch)[1].inputs
             for path, x in jax.tree.leaves_with_path(inputs, is_sparse):
                 _require_finite(f"inputs{jax.tree_util.keystr(path)}", x)
+
+
+def _moved(x: np.ndarray) -> Array:
+    return jax.device_put(x.astype(jax.dtypes.canonicalize_dtype(x.dtype), order="C", copy=False))
 
 
 def _require_finite(name: str, x: Any) -> None:

@@ -89,5 +89,8 @@ class Problem(NamedTuple):
         """
         residual = jnp.abs(self.residual(point))
         ridge = self.strength(L2, point.w) * (self.eps * jnp.abs(point.value) * 128 / point.w.size)
+        share = jnp.clip(
+            500 * self.eps * jnp.abs(point.value) / (self.kinked.value(point.w) + 1e-30), self.eps**0.5, self.eps**0.25
+        )
         is_held = ~self.kinked.free(point.w) & (residual == 0)
-        return ~(is_held | (residual < self.eps**0.5 * self.strength(L1, point.w)) | (residual * residual < ridge))
+        return ~(is_held | (residual < share * self.strength(L1, point.w)) | (residual * residual < ridge))

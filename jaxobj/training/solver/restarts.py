@@ -52,7 +52,7 @@ class _Round(NamedTuple):
 def solve(descent: Descent, w: Array, curvature: Array | None = None) -> Ending:
     """`curvature` is that at `w`, if it is known."""
     problem, infinite, no = descent.problem, jnp.full((), jnp.inf, w.dtype), jnp.asarray(False)
-    point, memory = Point(problem.kinked.inside(w), infinite, jnp.zeros_like(w)), Memory.empty(w)
+    point, memory = Point(problem.kinked.inside(w), infinite, jnp.zeros_like(w)), Memory.empty(w, problem.penalty)
     shapes = jax.eval_shape(
         lambda: examine(problem._replace(smooth=lambda w: (w[0], w)), point, w, memory.hints, w > 0)
     )
@@ -82,7 +82,8 @@ def solve(descent: Descent, w: Array, curvature: Array | None = None) -> Ending:
             steps = jnp.where(is_resolved[:, None], directions, 0)
             memory = memory.seeded(steps, steps * jnp.abs(values)[:, None] * measured[None])
         start = new.progress._replace(point=point._replace(w=jnp.where(goes_on, finding.lower, point.w)))
-        progress, memory = descent.run(start, memory, measured, goes_on)
+        aim = jnp.where(is_first, descent.aim, 0).astype(w.dtype)  # A small residual has misled once.
+        progress, memory = descent._replace(aim=aim).run(start, memory, measured, goes_on)
         return new._replace(progress=choose(goes_on, progress, new.progress)), memory, number + 1
 
     zero = jnp.zeros((), jnp.int32)
