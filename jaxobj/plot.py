@@ -14,10 +14,15 @@ import numpy as np
 from jax.scipy.special import ndtri
 from matplotlib.axes import Axes
 
+from jaxobj.inputs.arrays import is_array
 from jaxobj.inputs.domains import FRACTION, POSITIVE
 from jaxobj.inputs.names import function_name
 from jaxobj.inputs.types import ArrayLike
+from jaxobj.penalties.leaves import leaves_of, unboxed
+from jaxobj.penalties.selection import path_of, selected
+from jaxobj.penalties.weights import weights
 from jaxobj.training.fit import Fit
+from jaxobj.training.paths.path import Path
 from jaxobj.uncertainty import calibration
 from jaxobj.uncertainty.ensembles import Uncertainty
 
@@ -92,12 +97,24 @@ def history(runs: Fit | ArrayLike | Mapping[str, Fit | ArrayLike], *, ax: Axes |
 
 
 def path(
-    strengths: ArrayLike, coefficients: ArrayLike, *, names: Sequence[str] | None = None, ax: Axes | None = None
+    strengths: Path | ArrayLike,
+    coefficients: ArrayLike | None = None,
+    *,
+    names: Sequence[str] | None = None,
+    ax: Axes | None = None,
 ) -> Axes:
-    """Coefficients against penalty strength, with one row of `coefficients` for each strength.
+    """Coefficients against penalty strength, from a `Path`, or from strengths and a row of `coefficients` for each.
 
-    The ten that stay away from zero the longest are drawn in colour, and named.
+    Of a `Path` it draws `coefficients` if they are given, and else the arrays that `jo.weights` takes. The ten that
+    grow largest are in colour, and named.
     """
+    if isinstance(strengths, Path):
+        if coefficients is None:
+            coefficients, own = _weights_along(strengths)
+            names = own if names is None else names
+        strengths = strengths.strengths
+    elif coefficients is None:
+        raise TypeError("Pass what jo.path returned, or strengths and their coefficients.")
     strengths, coefficients = np.asarray(strengths, float), np.asarray(coefficients, float)
     if strengths.ndim != 1 or coefficients.shape[:1] != strengths.shape:
         raise ValueError(
@@ -108,13 +125,21 @@ def path(
     strengths, coefficients = strengths[order], coefficients[order].reshape(len(order), -1)
     if names is not None and len(names) != coefficients.shape[1]:
         raise ValueError(f"There are {len(names)} names for {coefficients.shape[1]} coefficients.")
-    ranked = np.lexsort((-np.abs(coefficients).sum(0), -(coefficients != 0).sum(0)))
+    ranked = np.argsort(-np.abs(coefficients).max(0), kind="stable")
     ax, labels = ax or _new_axes(), {}
     ax.plot(strengths, coefficients[:, ranked[_NAMED_PATHS:]], color="0.8", linewidth=0.8)
     for i, style in zip(ranked[:_NAMED_PATHS], _styles(), strict=False):
         labels[ax.plot(strengths, coefficients[:, i], **style)[0]] = f"{i}" if names is None else list(names)[i]
     ax.set_xscale("log")
     return _finish(ax, "penalty strength", "coefficient", labels, loc="center left", bbox_to_anchor=(1, 0.5))
+
+
+def _weights_along(path: Path) -> tuple[np.ndarray, list[str]]:
+    first = jax.tree.map(lambda x: x[0] if is_array(x) else x, path.params)
+    taken = zip(leaves_of(path.params), selected(weights, first), strict=True)
+    arrays = {path_of(unboxed(leaf)): np.asarray(leaf.value) for leaf, flag in taken if flag}
+    names = [f"{name}{list(index)}" for name, x in arrays.items() for index in np.ndindex(x.shape[1:])]
+    return np.hstack([x.reshape(len(x), -1) for x in arrays.values()]), names
 
 
 def reliability(

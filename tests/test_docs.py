@@ -57,7 +57,7 @@ def test_imports_follow_the_order_in_the_architecture_page():
 @pytest.mark.parametrize(
     "name", ["Ridge", "Lasso", "ElasticNet", "MultiTaskLasso", "PoissonRegressor", "LogisticRegression", "SVC"]
 )
-def test_strengths_from_scikit_learn(name, x64):
+def test_strengths_from_scikit_learn(name, x64, quick_compiles):
     ((estimator, loss, penalty),) = re.findall(rf"^\| `({name}\(.*)` \| `(.*)` \| `(.*)` \|$", SPARSITY, re.M)
     rng = np.random.default_rng(0)
     x = rng.normal(size=(80, 4))
@@ -68,6 +68,15 @@ def test_strengths_from_scikit_learn(name, x64):
     objective = jo.objective(linear, scope[loss], penalty=eval(penalty, scope))
     found = jo.minimize(objective, zeros_for(x, *y.shape[1:]), (x, y)).params["w"]
     assert_close(found, reference.coef_.T.squeeze(), 1e-4)
+
+
+def test_strengths_from_glmnet(x64, quick_compiles):
+    """Against its documented objective, which is scikit-learn's for the Gaussian family."""
+    ((loss, penalty),) = re.findall(r'^\| `family="gaussian"` \| `(.*)` \| `(.*)` \|$', SPARSITY, re.M)
+    x = np.random.default_rng(0).normal(size=(80, 4))
+    y, scope = x[:, 0] + x[:, 1] ** 3, vars(jo) | dict(λ=0.2, α=0.3)
+    found = jo.minimize(jo.objective(linear, scope[loss], penalty=eval(penalty, scope)), zeros_for(x), (x, y))
+    assert_close(found.params["w"], linear_model.ElasticNet(0.2, l1_ratio=0.3, tol=1e-12).fit(x, y).coef_)
 
 
 def test_strengths_from_keras_and_weight_decay():

@@ -10,6 +10,8 @@ import pytest
 import jaxobj as jo
 from tests.compare import assert_close
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 SLOPE, SGD = jo.objective(lambda w, x: w * x, jo.squared_error), optax.sgd(0.1)
 DATA = np.ones(4), np.ones(4)
 W, LASSO = jnp.ones(4), jo.penalized(SLOPE, jo.l1(0.1))

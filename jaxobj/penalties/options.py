@@ -14,10 +14,10 @@ from jaxobj.inputs.domains import Domain
 from jaxobj.inputs.names import shown
 from jaxobj.inputs.types import Numeric, PyTree
 
-Path = tuple[str, ...]
+_Path = tuple[str, ...]
 
 
-def _path(keys: tuple) -> Path:
+def _path(keys: tuple) -> _Path:
     return tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)
 
 
@@ -27,7 +27,7 @@ class Option:
     """Values by path. A list of numbers is one array, unless the parameters have a list or a tuple there too."""
 
     values: list[Numeric]
-    paths: tuple[Path, ...] = jax.tree.static()
+    paths: tuple[_Path, ...] = jax.tree.static()
     gaps: tuple[tuple[int, ...] | None, ...] = jax.tree.static()  # where each list holds None, if it is a list
 
     @classmethod
@@ -47,8 +47,9 @@ class Option:
             gaps.append(missing)
         return cls(values, tuple(paths), tuple(gaps))
 
-    def _items(self, sequences: set[Path]) -> Iterator[tuple[Path, Any]]:
-        for value, path, gaps in zip(self.values, self.paths, self.gaps, strict=True):
+    def _items(self, sequences: set[_Path]) -> Iterator[tuple[_Path, Any]]:
+        values: list[Any] = self.values
+        for value, path, gaps in zip(values, self.paths, self.gaps, strict=True):
             if gaps is not None and path in sequences:
                 yield from (
                     ((*path, str(i)), x)

@@ -40,7 +40,8 @@ def _verified(kind: Kind, holds: Any, fault: str) -> Kind:
 
 def _compatible(kinds: list[Kind], shape: tuple[int, ...]) -> list[Kind]:
     """The kinds on one array. What rules their sum out raises or, if it is traced, makes a strength NaN."""
-    boxes, norms = ([kind for kind in kinds if isinstance(kind, of)] for of in (Bounds, L1))
+    boxes = [kind for kind in kinds if isinstance(kind, Bounds)]
+    norms: list[Kind] = [kind for kind in kinds if isinstance(kind, L1)]
     if any(isinstance(kind, GroupLasso) for kind in norms):
         if not all(isinstance(box, Pin) for box in boxes):
             raise ValueError(

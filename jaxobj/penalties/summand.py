@@ -56,8 +56,8 @@ class Summand:
         places = [k for k, i in enumerate(others.places) if i in taken]
         for k in places:
             i, shape = others.places[k], floats[k].shape
-            values = {key: by_leaf.get(i, for_all) for key, (for_all, by_leaf) in options.items()}
-            values = {key: x for key, x in values.items() if x is not None}
+            found = {key: by_leaf.get(i, for_all) for key, (for_all, by_leaf) in options.items()}
+            values = {key: x for key, x in found.items() if x is not None}
             if fault := _misfit(self.kind, shape, values):
                 raise ValueError(
                     f"{self} takes {name(i)}, whose shape {shape} {fault}, or leave the array out with select=."

@@ -147,4 +147,4 @@ def _content(x: Any) -> Any:
     if hasattr(type(x), "__array__") and not isinstance(x, jax.Array | jax.Ref):
         x = np.asarray(x)  # NumPy's, inside the user's own jit or loop, where it stays a constant
         return x.dtype, x.shape, hashlib.sha256(x.tobytes()).digest()
-    return (type(x), x) if type(x).__hash__ and not isinstance(x, jax.Array | jax.Ref) else _Held(id(x), x)
+    return (type(x), x) if isinstance(x, Hashable) and not isinstance(x, jax.Array | jax.Ref) else _Held(id(x), x)

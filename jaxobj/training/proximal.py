@@ -71,7 +71,10 @@ def proximal(
     def init(params: PyTree) -> ProximalState:
         require_harmless_callers(state_is_seen=is_state_seen())
         (leaves, structure), penalties = jax.tree.flatten(params), kinked(params)
-        subgradient = [penalties[i].slope(*promoted(w)) if i in penalties else None for i, w in enumerate(leaves)]
+        subgradient = [
+            penalties[i].slope(penalties[i].inside(*promoted(w))) if i in penalties else None
+            for i, w in enumerate(leaves)
+        ]
         inner_state = first_state(inner, objective.penalty, params)
         if states_in(inner_state, ProximalState):
             raise ValueError("The optimizer already has jo.proximal in it, which would count the penalty twice.")
@@ -100,7 +103,9 @@ def proximal(
         for i, penalty in penalties.items():
             s = subgradient[i]
             share, usual = (1, 1) if portion is None else (x.astype(s.dtype) for x in portion[:2])
-            pull = pulls[i].astype(s.dtype) + jnp.where(penalty.free(weights[i]), 0, share * s)
+            pull = pulls[i].astype(s.dtype) + jnp.where(
+                penalty.free(weights[i]), 0, share * (s - penalty.slope(weights[i]))
+            )
             given[i], pulls[i] = pull.astype(given[i].dtype), pull / usual
         updates, inner_state = inner.update(structure.unflatten(given), told(state.inner, portion), params, **extra)
 
@@ -121,7 +126,7 @@ def proximal(
 def _step(penalty: LeafPenalty, w: Array, u: Array, s: Array, pull: Array, rate: Array | float) -> tuple[Array, Array]:
     """The update to apply in place of the optimizer's u, and the new subgradient."""
     averaged = s - rate * jnp.where(jnp.isfinite(pull), pull, 0)
-    excess = penalty.residual(w, averaged)
+    excess = -penalty.residual(w, penalty.slope(w) - averaged)
     step = penalty.allowed(w, u, excess, rate * pull)
     stopped = penalty.stopped(w, w + step)
     step = jnp.where(penalty.free(stopped), step, stopped - w)

@@ -12,6 +12,8 @@ import pytest
 import jaxobj as jo
 from tests.compare import assert_close
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 X, Y = np.arange(1.0, 7.0), np.array([2.0, 5.0, 5.0, 9.0, 10.0, 11.0])
 COLUMNS = {"x": X, "y": Y, "text": list("abcdef")}
 HALVES = [{key: x[i : i + 3] for key, x in COLUMNS.items()} for i in (0, 3)]

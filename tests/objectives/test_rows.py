@@ -20,6 +20,8 @@ from jax.experimental import sparse
 import jaxobj as jo
 from tests.compare import assert_close
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 LINEAR = jo.objective(lambda w, x: x @ w, jo.squared_error)
 SLOPE = jo.objective(jnp.multiply, jo.squared_error)
 TRUE, W, STILL = np.array([1.0, 2, 3]), jnp.ones(3), optax.sgd(0.0)

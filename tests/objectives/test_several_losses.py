@@ -13,6 +13,8 @@ import jaxobj as jo
 from tests.compare import assert_close
 from tests.scale.meshes import each_axis_type, mesh_of, sharded
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 rng = np.random.default_rng(0)
 N = 92
 X = rng.normal(size=(N, 3)).astype(np.float32)

@@ -10,6 +10,8 @@ import pytest
 import jaxobj as jo
 from tests.compare import assert_close
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 MEAN = jo.objective(lambda w, x: w * x, jo.squared_error)
 LOOKS_UP = jo.objective(lambda w, x, keys: w * x * keys.sum(), jo.squared_error)
 COUNTS = jo.objective(lambda w, x, state: (w * x, len(x)), jo.squared_error, has_aux=True)

@@ -11,6 +11,8 @@ import jaxobj as jo
 from tests.compare import assert_close, linear, zeros_for
 from tests.scale.meshes import each_axis_type, mesh_of, sharded
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 rng = np.random.default_rng(0)
 N = 203
 X = rng.normal(size=(N, 4)).astype(np.float32)

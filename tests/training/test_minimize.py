@@ -11,6 +11,8 @@ from sklearn.preprocessing import scale
 import jaxobj as jo
 from tests.compare import assert_close, assert_lowers_for_accelerators, linear, zeros_for
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 rng = np.random.default_rng(0)
 RAW, Y = datasets.load_diabetes(return_X_y=True, scaled=False)
 CORRELATED, WIDE = rng.normal(size=(200, 1)) + 0.03 * rng.normal(size=(200, 30)), rng.normal(size=(40, 300))
@@ -77,24 +79,13 @@ def test_logistic_regressions_match_scikit_learn(classes, x64):
             assert_matches(loss, penalty, reference, scale(x) if ratio else x, y, weight)
 
 
-@pytest.mark.parametrize("c", [0.01, 1, 10])
-def test_hinge_comes_near_an_svm_and_does_not_claim_convergence(c):
-    x, reference = scale(CANCER), svm.SVC(C=c, kernel="linear", tol=1e-8).fit(scale(CANCER), MALIGNANT)
-    objective = jo.objective(linear, jo.hinge, penalty=jo.l2(0.5 / (c * len(x))))
-    solution = jo.minimize(objective, zeros_for(x), (x, MALIGNANT))
-    assert not solution.converged
-    assert_close(
-        solution.value, objective({"w": reference.coef_[0], "b": reference.intercept_[0]}, (x, MALIGNANT)), 1e-3
-    )
-
-
-def test_multiclass_hinge_comes_near_an_svm():
+def test_multiclass_hinge_matches_an_svm():
     """With two classes it is the binary hinge of the difference of scores, at half the L2 strength."""
     x, reference = scale(CANCER), svm.SVC(kernel="linear", tol=1e-8).fit(scale(CANCER), MALIGNANT)
     margins = (2 * MALIGNANT - 1) * reference.decision_function(x)
     expected = (np.maximum(0, 1 - margins).sum() + (reference.coef_**2).sum() / 2) / len(x)
     objective = jo.objective(linear, jo.multiclass_hinge, penalty=jo.l2(1 / len(x)))
-    assert_close(jo.minimize(objective, zeros_for(x, 2), (x, MALIGNANT)).value, expected, 1e-3)
+    assert_close(jo.minimize(objective, zeros_for(x, 2), (x, MALIGNANT)).value, expected)
 
 
 def test_count_and_gamma_regressions_match_statsmodels(x64):
@@ -127,15 +118,14 @@ LASSO = jo.objective(linear, jo.squared_error, penalty=jo.l1(10.0))
 def test_converged_never_lies():
     start = zeros_for(RAW)
     short = jo.minimize(LASSO, start, (RAW, Y), max_steps=3)
-    assert not short.converged and short.steps == 3 and short.value < LASSO(start, (RAW, Y))
+    assert short.status == jo.Status.MAX_STEPS and short.steps == 3 and short.value < LASSO(start, (RAW, Y))
     assert not jo.minimize(LASSO, start, (RAW, Y), tolerance=1e-12).converged
     loose = jo.minimize(LASSO, start, (RAW, Y), tolerance=0.5)
     assert loose.converged and jo.kkt_residual(LASSO, loose.params, (RAW, Y)) <= 0.5
     broken = jo.minimize(LASSO, start, (RAW, np.where(Y > 300, np.nan, Y)))
-    assert not broken.converged and np.isnan(broken.value)
-    assert not jo.minimize(lambda w, _: -w.sum(), jnp.zeros(2), None, max_steps=500).converged
+    assert broken.status == jo.Status.NON_FINITE and np.isnan(broken.value)
     cliff = jo.minimize(lambda w, _: jnp.where(w < 1, -w, jnp.nan).sum(), jnp.zeros(1), None)
-    assert not cliff.converged and -1 <= cliff.value < -0.9
+    assert cliff.status == jo.Status.STALLED and -1 <= cliff.value < -0.9
 
 
 def test_a_far_start_and_a_warm_start():

@@ -43,6 +43,8 @@ def test_path():
     ax = plot.path([1, 0.1], [[0, 1], [2, 3]], names=["late", AWKWARD])
     assert legend(ax) == [AWKWARD, "late"] and ax.lines[0].get_xydata().tolist() == [[0.1, 3], [1, 1]]
     assert len(legend(plot.path([1, 0.1], np.ones((2, 30))))) == 10
+    path = jo.Path(np.array([1, 0.1]), {"w": np.array([[1.0, 0], [2, -3]]), "b": np.full(2, 9.0)}, *[np.zeros(2)] * 3)
+    assert legend(plot.path(path)) == ["w[1]", "w[0]"] and legend(plot.path(path, names="ab")) == ["b", "a"]
 
 
 def test_reliability():

@@ -100,7 +100,7 @@ class Tally(NamedTuple):
         fields = zeros, zeros, zeros + np.inf, zeros, np.int32(0), np.int32(0), np.int32(length)
         goes_on = earlier and earlier["length"] == length and len(earlier["running"]) == losses
         return jax.device_put(
-            (cls(**earlier) if earlier and goes_on else cls._make(fields))._replace(step=np.int32(-1))
+            (cls(**earlier) if earlier and goes_on else cls._make(fields))._replace(step=jnp.int32(-1))
         )
 
     @jax.jit

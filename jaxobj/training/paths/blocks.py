@@ -22,7 +22,6 @@ from jaxobj.training.solver.descent import Descent
 from jaxobj.training.solver.flat import flattened, restricted, scaled
 from jaxobj.training.solver.lanes import when
 from jaxobj.training.solver.posed import OnVector, Posed, rows, value_and_gradient
-from jaxobj.training.solver.problem import Problem
 from jaxobj.training.solver.restarts import Ending, solve
 from jaxobj.training.solver.stages import past_kinks, past_symmetries
 
@@ -35,7 +34,6 @@ class Block(NamedTuple):
     w: Array
     value: Array
     status: Array
-    steps: Array
     is_kinked: Array
     is_whole: Array  # No weight that was left out should move.
     is_faithful: Array  # The whole problem has the value and gradient that the columns gave.
@@ -68,7 +66,8 @@ class Tier:
     ) -> Block:
         """With `holds`, the L1 and group terms are infinitely strong. `known` is the loss's curvature, or zeros."""
         unit = flattened(self.penalty, [jnp.zeros(x.shape, x.dtype) for x in self.whole.like], starts.dtype)
-        index, own, args = slice(None), unit, []
+        index: Any = slice(None)
+        own, args = unit, []
         if self.inputs is not None and columns is not None:
             places, span = jnp.arange(starts.shape[1], dtype=jnp.int32), self.span()
             chosen = places[span].reshape(self.inputs.shape[-1], -1)[columns].ravel()
@@ -81,7 +80,7 @@ class Tier:
         def lane(start: Array, strength: Array) -> tuple[Ending, Array]:
             penalty, w = holding(scaled(own, strength), start[index], holds)
             problem = self.part.problem(penalty, strength, *args)
-            ending = solve(Descent(problem, *limits, aim=1.0), w, curvature + 2 * problem.strength(L2, w))
+            ending = solve(Descent(problem, limits[0], limits[1], aim=1.0), w, curvature + 2 * problem.strength(L2, w))
             ending = past_symmetries(lambda w: self.entries(w, strength, *args), problem.eps, ending)
             ending = past_kinks(problem, limits[1], ending) if self.meets_kinks else ending
             return ending, ending.point.gradient - problem.kinked.slope(ending.point.w)
@@ -95,17 +94,14 @@ class Tier:
             checks = tuple(rest)
         problem = self.whole.problem(unit)
         zeroing = when(holds, lambda: least_multiple(problem, w[0], pulls[0]), jnp.zeros_like(value[0]))
-        return Block(
-            w, value, ending.status, ending.steps, ending.is_kinked, *checks, zeroing, known if args else curvature
-        )
+        return Block._make([w, value, ending.status, ending.is_kinked, *checks, zeroing, known if args else curvature])
 
     def _checked(self, unit: Combined, holds: Array, index: Any, w: Array, strength: Array, ending: Ending) -> tuple:
         problem = self.whole.problem(holding(scaled(unit, strength), w, holds)[0], strength)
         point, part = problem.at(w), ending.point
         rounding = 64 * problem.eps * jnp.sqrt(part.energy(ending.curvature))
-        allowed = (
-            rounding * jnp.sqrt(ending.curvature) + problem.eps**0.5 * strength * _strengths(problem, unit, w)[index]
-        )
+        strengths = strength * problem._replace(penalty=unit).strength(L1, w)[index]
+        allowed = rounding * jnp.sqrt(ending.curvature) + problem.eps**0.5 * strengths
         is_faithful = (jnp.abs(point.gradient[index] - part.gradient) <= allowed).all()
         is_faithful &= jnp.abs(point.value - part.value) <= rounding * jnp.sqrt(part.energy(ending.curvature))
         is_wanted = (problem.residual(point) != 0).at[index].set(False)
@@ -113,10 +109,6 @@ class Tier:
         scores = jnp.where(w != 0, jnp.inf, _pressure(unit, w, pull) / jnp.where(strength > 0, strength, 1))
         scores = jnp.where(is_wanted, scores + 1, scores)[self.span()].reshape(self.whole.like[self.leaf].shape[0], -1)
         return point.value, pull, ~is_wanted.any(), is_faithful, scores.max(1)
-
-
-def _strengths(problem: Problem, unit: Combined, w: Array) -> Array:
-    return problem._replace(penalty=unit).strength(L1, w)
 
 
 def _pressure(penalty: Combined, w: Array, pull: Array) -> Array:
@@ -135,10 +127,8 @@ def tiers(posed: Posed) -> Iterator[Tier]:
     for leaf, inputs, others in _linear_layers(posed):
         count, *rest = posed.like[leaf].shape
         # A Lasso keeps no more columns than there are rows, and other penalties a few times as many.
-        many = len(inputs) * (
-            4 if len(posed.penalty.only(L1, L2).kinds) > 1 or posed.penalty.only(GroupLasso).kinds else 1.25
-        )
-        larger = min(max(int(many), 4 * FEW), 2 * count // 5)
+        is_lasso = len(posed.penalty.only(L1, L2).kinds) == 1 and not posed.penalty.only(GroupLasso).kinds
+        larger = min(max(int(len(inputs) * (1.25 if is_lasso else 4)), 4 * FEW), 2 * count // 5)
         for capacity in [FEW] * (count >= 2 * FEW) + [larger] * (larger >= 2 * FEW):
             like = list(posed.like)
             like[leaf] = jax.ShapeDtypeStruct((capacity, *rest), like[leaf].dtype)
@@ -163,12 +153,10 @@ def _linear_layers(posed: Posed) -> list[tuple[int, Array, Any]]:
     if not posed.penalty.only(L1).kinds or any(kind.center is not None for kind in kinds):
         return []
     (leaf,) = leaves
-    for x in jax.tree.leaves(posed.cleaned.inputs, is_sparse):
-        if (
-            is_floating(x)
-            and x.ndim > 1
-            and x.shape[-1:] == posed.like[leaf].shape[:1]
-            and not any(is_sharded(x, k) for k in range(x.ndim))
-        ):
-            return [(leaf, jnp.asarray(x), partition(posed.cleaned.inputs, lambda y, x=x: y is x, is_sparse)[1])]
-    return []
+
+    def fits(x: Any) -> bool:
+        is_matrix = is_floating(x) and x.ndim > 1 and x.shape[-1:] == posed.like[leaf].shape[:1]
+        return is_matrix and not any(is_sharded(x, axis) for axis in range(x.ndim))
+
+    found, others = partition(posed.cleaned.inputs, fits, is_sparse)
+    return [(leaf, found[0], others)] if len(found) == 1 else []

@@ -47,8 +47,9 @@ class _Walker:
         self._limits, self._lanes, self._tiers = limits, lanes, tiers(posed)
         self._tier, self._dtype = next(self._tiers), posed.dtype
         self._start = np.concatenate([np.asarray(x, posed.dtype).ravel() for x in posed.floats])
-        self._starts, self._scores = self._start[None], np.zeros(0)
-        self._curvature = np.zeros_like(self._start)
+        self._starts: Any = self._start[None]
+        self._scores: Any = np.zeros(0)
+        self._curvature: Any = np.zeros_like(self._start)
         # A network that a strong penalty has zeroed has no gradient, and would stay so at every weaker one.
         self._is_warm = len(penalised_leaves(posed)) == 1
 
@@ -158,10 +159,10 @@ def path(
             bar.update(count)
     w, value, status = (np.stack(x)[np.argsort(order)] for x in zip(*found, strict=True))
     posed.explain(np.nan if (status == Status.NON_FINITE).any() else 0.0)
-    strengths, value, converged, status = jax.device_put(
+    ordered, value, converged, status = jax.device_put(
         (given.astype(w.dtype), value, status == Status.CONVERGED, status)
     )
-    return Path(strengths, _stacked(posed, w), value, converged, status)
+    return Path(ordered, _stacked(posed, w), value, converged, status)
 
 
 def _checked(strengths: ArrayLike) -> np.ndarray:

@@ -27,6 +27,11 @@ class _Search(NamedTuple):
     too_long: Array
     trials: Array  # −1 before the start has been evaluated
 
+    @classmethod
+    def along(cls, direction: Array, trials: int) -> "_Search":
+        one = jnp.ones((), direction.dtype)
+        return cls(direction, one, 0 * one, jnp.inf * one, jnp.asarray(trials, jnp.int32))
+
 
 class Progress(NamedTuple):
     point: Point
@@ -66,14 +71,13 @@ class Descent(NamedTuple):
 
     def run(self, start: Progress, memory: Memory, curvature: Array, needed: Array) -> tuple[Progress, Memory]:
         """From `start.point.w`. It ends on the best point seen, unless another passes."""
-        zero, one = jnp.zeros((), jnp.int32), jnp.ones_like(start.error)
-        search = _Search(jnp.zeros_like(curvature), one, 0 * one, jnp.inf * one, zero - 1)
+        search = _Search.along(jnp.zeros_like(curvature), -1)
 
         def advance(both: tuple[_State, Memory]) -> tuple[_State, Memory]:
             state, memory = self._advance(*both, curvature)
             return choose(both[0].goes_on, state, both[0]), memory
 
-        first = _State(start, search, jnp.inf * one, start.best.value, zero, needed)
+        first = _State(start, search, search.too_long, start.best.value, jnp.zeros((), jnp.int32), needed)
         state, memory = jax.lax.while_loop(lambda both: in_any_lane(both[0].goes_on), advance, (first, memory))
         found = state.progress
         return found._replace(point=choose(found.error <= 1, found.point, found.best)), memory
@@ -94,7 +98,7 @@ class Descent(NamedTuple):
         falls = trial.is_finite & (at_start < 0) & (change <= 1e-4 * at_start)
         is_steep = falls & (at_end < 0.9 * at_start) & (w == aim).all()
         is_endless = is_steep & (search.trials >= _TRIALS // 2) & (search.too_long == jnp.inf) & (trial.value < 0)
-        could_go_on = is_steep & (search.trials < _TRIALS // 2)
+        could_go_on = is_steep & (search.trials < jnp.where(hidden, 3, _TRIALS // 2))  # The slope may be rounding.
         # A search that keeps failing is up against a kink. Stepping just over it teaches the memory the kink.
         over = (search.trials >= 2) & trial.is_finite & (change <= 1e-3 * size)
         accepted = is_first | (falls & ~could_go_on) | (over & ~falls)
@@ -103,7 +107,7 @@ class Descent(NamedTuple):
         point = choose(accepted, trial, point)
         best = choose((trial.is_finite & (trial.value <= best.value)) | (steps == 0), trial, best)
         heading, is_settled = direction(penalty, memory, point)
-        fresh = _Search(heading, *(jnp.full_like(size, x) for x in (1, 0, jnp.inf)), jnp.zeros_like(steps))
+        fresh = _Search.along(heading, 0)
         search = choose(accepted, fresh, _narrowed(search, falls, at_start, change))
 
         # Curvature that has since vanished, or that is only a kink's, must not excuse a residual.
@@ -111,10 +115,8 @@ class Descent(NamedTuple):
         lower = ~(best.value >= state.milestone - 4 * problem.eps * jnp.abs(state.milestone))
         nearer = error < 0.8 * state.least_error
         idle = jnp.where(lower | nearer, 0, state.idle + 1)
-        done = is_settled & (
-            error * jnp.where(self.polishes & (self.tolerance is None), PASS, 1).astype(size.dtype) <= 1
-        )
-        stalled = (idle >= jnp.where(error <= 1, _POLISH, _PATIENCE)) | (search.trials >= _TRIALS)
+        done = is_settled & (error <= (self.aim if self.tolerance is None else 1))
+        stalled = (idle >= jnp.where((error <= 1) & (self.aim > 0), _POLISH, _PATIENCE)) | (search.trials >= _TRIALS)
         stalled |= ((point.value > 0) & (point.value < vanishing(size))) | (accepted & is_endless)
         goes_on = ~done & ~stalled & (steps + 1 < self.max_steps) & point.is_finite
         least, milestone = jnp.where(nearer, error, state.least_error), jnp.where(lower, best.value, state.milestone)

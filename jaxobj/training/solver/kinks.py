@@ -118,7 +118,7 @@ def finish(problem: Problem, start: Point, curvature: Array, budget: Array) -> t
         return ~is_exact & (idle < 8) & (steps + count <= budget) & jnp.isfinite(walk.w).all()
 
     zeros, one = jnp.zeros_like(start.w), jnp.ones_like(start.value)
-    walk = _Walk(start.w, jnp.diag(reach), zeros, 1e-3 * one, 0, zeros)
+    walk = _Walk(start.w, jnp.diag(reach), zeros, 1e-3 * one, jnp.int32(0), zeros)
     _, best, steps, gap, _ = jax.lax.while_loop(goes_on, lap, (walk, start, jnp.int32(0), jnp.inf * one, 0))
 
     # The walk goes through the penalty's kinks, so a weight that belongs on one ends beside it.

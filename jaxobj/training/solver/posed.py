@@ -12,7 +12,7 @@ from jax import Array
 from jaxobj.inputs.arrays import is_concrete, is_floating, promoted, working_dtype
 from jaxobj.inputs.conversion import is_sparse
 from jaxobj.inputs.trees import Others, partition_trained, trainable
-from jaxobj.inputs.types import ObjectiveFunction, PyTree
+from jaxobj.inputs.types import Numeric, ObjectiveFunction, PyTree
 from jaxobj.numerics.cpu import by_platform
 from jaxobj.objectives.model_loss import ModelLoss
 from jaxobj.objectives.objective import Objective, batch_for, check_batch, keywords_for, penalized
@@ -95,7 +95,7 @@ class Posed:
             trace(on_floats, list(like), factor, *more, fixed=(self.smooth, self.others, batch, self.kwargs)), like
         )
 
-    def explain(self, value: Array) -> None:
+    def explain(self, value: Numeric) -> None:
         """Raise for what is wrong with the batch, if a value from it is not finite or cannot be seen."""
         if is_concrete(value) and np.isfinite(value).all():
             return

@@ -1,5 +1,6 @@
 """An objective on one batch, as a function of a flat vector."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -46,7 +47,8 @@ class Problem(NamedTuple):
 
     def strength(self, of: type[Kind], w: Array) -> Array:
         """Each entry's, over the kinds of this class."""
-        return sum((part.strength for part in self.penalty.parts if isinstance(part, of)), jnp.zeros_like(w))
+        strengths = [part.strength for part in self.penalty.parts if isinstance(part, of)]
+        return functools.reduce(jnp.add, strengths, jnp.zeros_like(w))
 
     def at(self, w: Array) -> Point:
         """With the slope at each of the penalty's kinks taken as 0."""

@@ -108,6 +108,8 @@ def _judged(descent: Descent, old: _Round, finding: Finding, is_small: Array, nu
     little = jnp.where(is_flat.any() & ~is_small & (point.w.size <= LARGEST), 1e-3, 4 * eps) * size
     has_gained = ~(point.value >= old.before - little) | (finding.gain < old.finding.gain / 2)
     is_done = finding.is_minimum & (is_small | (error <= 1)) & (descent.tolerance is None)
+    # Unresolved directions may hold more than a symmetry where the terms of the value largely cancel.
+    is_done &= ~(finding.spectrum.is_doubtful & (eps * energy > 1e-3 * size) & (number == 1))
     goes_on = ((finding.lower != point.w).any() | (has_gained & ~is_done)) & (number < _RESTARTS)
     is_doubtful = is_minimum & finding.spectrum.is_doubtful
     verdicts = {
@@ -125,5 +127,5 @@ def _judged(descent: Descent, old: _Round, finding: Finding, is_small: Array, nu
         status = jnp.where(holds, int(verdict), status)
     is_stalled = status == Status.STALLED.value
     is_kinked = is_stalled & ~is_small & ~finding.is_minimum & (descent.tolerance is None)
-    flags = {"is_doubtful": is_stalled & is_doubtful, "is_kinked": is_kinked}
-    return old._replace(status=status.astype(jnp.int32), finding=finding, before=point.value, **flags)
+    old = old._replace(is_doubtful=is_stalled & is_doubtful, is_kinked=is_kinked)
+    return old._replace(status=status.astype(jnp.int32), finding=finding, before=point.value)

@@ -46,7 +46,7 @@ class Finding(NamedTuple):
 
 
 def _basis(wanted: Array, count: Array, hints: Array) -> Array:
-    """Orthonormal rows and then zeros: all the wanted axes if they fit, or else the span of the hints on them."""
+    """Orthonormal rows, and zeros: all the wanted axes if they fit, or else the span of the hints on them."""
     rank = min(wanted.size, DENSE if wanted.size < 4096 else 2 * PROBES)
     rows = np.arange(1, -(-rank // PROBES) * PROBES + 1, dtype=np.int32)
     axes = (wanted[None] & (jnp.cumsum(wanted, dtype=jnp.int32)[None] == rows[:, None])).astype(hints.dtype)
@@ -56,9 +56,9 @@ def _basis(wanted: Array, count: Array, hints: Array) -> Array:
     def spanned() -> Array:
         vectors = jnp.where(wanted[None], hints[: len(rows)], 0)
         vectors = jnp.nan_to_num(vectors / jnp.linalg.norm(vectors, axis=1, keepdims=True), posinf=0, neginf=0)
-        sizes, mixes = jnp.linalg.eigh(product(vectors, vectors.T))
-        mixes *= jnp.where(sizes > 1e-3, jax.lax.rsqrt(jnp.abs(sizes)), 0)[None]
-        return jnp.pad(product(mixes.T[::-1], vectors), ((0, len(rows) - len(vectors)), (0, 0)))
+        q, r = jnp.linalg.qr(vectors.T)
+        is_new = jnp.abs(jnp.diagonal(r)) > jnp.finfo(r.dtype).eps ** 0.5
+        return jnp.pad(jnp.where(is_new[:, None], q.T, 0), ((0, len(rows) - len(vectors)), (0, 0)))
 
     return when(count > len(rows), spanned, axes)
 
@@ -70,7 +70,7 @@ def _spectrum(problem: Problem, w: Array, basis: Array, scale: Array) -> tuple[A
         some = jax.lax.dynamic_slice_in_dim(vectors, i * PROBES, PROBES)
         return jax.lax.dynamic_update_slice_in_dim(hessian, product(problem.bent(w, some), vectors.T), i * PROBES, 0)
 
-    blocks = -(-is_real.sum(dtype=jnp.int32) // PROBES)
+    blocks = jnp.where(is_real, np.arange(len(basis), dtype=np.int32) // PROBES + 1, 0).max()
     hessian = jax.lax.fori_loop(jnp.int32(0), blocks, block, jnp.zeros((len(basis),) * 2, w.dtype))
     # The filling is set far below, so that none of it mixes into a flat direction.
     largest = jnp.maximum(jnp.abs(hessian).sum(1).max(), 1e-3)
@@ -87,7 +87,7 @@ def examine(problem: Problem, point: Point, curvature: Array, steps: Array, is_s
     loose, residual, root = problem.unvouched(point), problem.residual(point), jnp.sqrt(curvature)
     wanted = loose & (curvature > 0)
     count, scale = wanted.sum(dtype=jnp.int32), jnp.where(wanted, 1 / root, 0)
-    hints = jnp.vstack([w * root, residual * scale, steps[: DENSE - 2] * root[None]])
+    hints = jnp.vstack([steps[0] * root, w * root, residual * scale, steps[1 : DENSE - 2] * root[None]])
     directions, values, is_real, is_resolved = _spectrum(problem, w, _basis(wanted, count, hints), scale)
     slopes, parts = product(directions, residual), product(directions, w * curvature)
 
@@ -118,9 +118,11 @@ def examine(problem: Problem, point: Point, curvature: Array, steps: Array, is_s
 
     inward, outward, margin = rises[:3, 0], rises[:3, 1], noise + vanishing(size)
     margins = margin + np.array([0, 1, 0], w.dtype) * jnp.minimum(jnp.where(is_weak, costs, 0).sum(), _BLUR * size)
-    is_one_sided = ~(inward <= 1e3 * margins)
+    is_one_sided = ~(inward <= 30 * margins)
     is_cliff = (jnp.abs(ways[0]).max() > 16) & ~passes & ~jnp.isfinite(outward[0])
-    runs_off = (is_one_sided & (jnp.abs(outward) <= margins)).any() | (is_one_sided[0] & is_cliff)
+    runs_off = (is_one_sided & (jnp.abs(outward) <= jnp.fmin(margins, inward / 300))).any() | (
+        is_one_sided[0] & is_cliff
+    )
     runs_off &= (point.value != 0) | (point.gradient != 0).any() | ((rises > 0) & (rises < vanishing(size))).any()
     is_plateau = ~(jnp.abs(jnp.append(rises[4, 1:3], inward[0])) <= 8 * noise + eps * energy).all() & (point.value != 0)
     way, reach = jnp.unravel_index(jnp.argmin(jnp.where(jnp.isfinite(rises), rises, 0)), rises.shape)
