@@ -10,7 +10,7 @@ from pathlib import Path
 import jax
 import optax
 
-from bench import head, importing, interfaces, loops, losses, paths, solvers, training, uncertainty
+from bench import first_calls, head, importing, interfaces, loops, losses, paths, solvers, training, uncertainty
 from bench.timing import OURS, Row
 
 SUITES = {
@@ -26,6 +26,7 @@ SUITES = {
         head.head,
         solvers.solvers,
         paths.paths,
+        first_calls.first_calls,
         importing.importing,
     )
 }

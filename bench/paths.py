@@ -78,15 +78,13 @@ def cases(full: bool) -> Iterator[Case]:
             yield _simulated("sparse", 20000, 20000, is_logistic, entries=400_000)
 
 
-def _ours(case: Case, strengths, tolerance=None):
+def _ours(case: Case, strengths):
     groups = np.arange(case.x.shape[1]) // case.group_size
     penalty = jo.l1(1.0) if case.group_size == 1 else jo.group_lasso(1.0, groups=groups)
     loss = jo.binary_cross_entropy if case.is_logistic else jo.squared_error
     objective = jo.objective(lambda p, x: x @ p["w"] + p["b"], loss, penalty=penalty)
     start = {"w": np.zeros(case.x.shape[1], np.float32), "b": 0.0}
-    return jax.device_get(
-        jo.path(objective, start, (case.x, case.y), strengths=strengths, tolerance=tolerance, progress=False)
-    )
+    return jax.device_get(jo.path(objective, start, (case.x, case.y), strengths=strengths, progress=False))
 
 
 def _timed(solve: Callable) -> Callable:

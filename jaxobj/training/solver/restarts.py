@@ -53,10 +53,7 @@ def solve(descent: Descent, w: Array, curvature: Array | None = None) -> Ending:
     """`curvature` is that at `w`, if it is known."""
     problem, infinite, no = descent.problem, jnp.full((), jnp.inf, w.dtype), jnp.asarray(False)
     point, memory = Point(problem.kinked.inside(w), infinite, jnp.zeros_like(w)), Memory.empty(w, problem.penalty)
-    shapes = jax.eval_shape(
-        lambda: examine(problem._replace(smooth=lambda w: (w[0], w)), point, w, memory.hints, w > 0)
-    )
-    blank = jax.tree.map(jnp.zeros_like, shapes)._replace(gain=infinite, lower=point.w)
+    blank = Finding.none_yet(point.w)
     known = jnp.zeros_like(w) if curvature is None else curvature
 
     def once(carry: tuple[_Round, Memory, Array]) -> tuple[_Round, Memory, Array]:
@@ -96,7 +93,7 @@ def _judged(descent: Descent, old: _Round, finding: Finding, is_small: Array, nu
     (point, _, error, steps), eps = old.progress, descent.problem.eps
     size, energy = jnp.abs(point.value), point.energy(old.curvature)
     # As a σ collapses, rounding the other parameters comes to change the value itself.
-    has_grown = (point.value < 0) | (energy > 1e8 * point.energy(old.first_curvature))
+    has_grown = (point.value < 0) | ((size > 1e-3) & (energy > 1e8 * point.energy(old.first_curvature)))
     has_collapsed = has_grown & ~(eps * eps * energy < 1e-4 * size) & (energy > 0)
     # Curvature that was there and has gone is a plateau's. So is none at all.
     loose = descent.problem.unvouched(point)

@@ -44,11 +44,21 @@ class Finding(NamedTuple):
     runs_off: Array
     lower: Array  # a point with a lower value, or else the same point
 
+    @classmethod
+    def none_yet(cls, w: Array) -> "Finding":
+        zeros, no, inf = jnp.zeros(_rank(w), w.dtype), jnp.asarray(False), jnp.full((), jnp.inf, w.dtype)
+        spectrum = Spectrum(jnp.zeros((len(zeros), w.size), w.dtype), zeros, zeros > 0, zeros > 0, zeros, inf)
+        return cls(spectrum, inf, no, no, w)
+
+
+def _rank(w: Array) -> int:
+    """Of the subspace, in whole passes. With many weights, each of its vectors costs much memory."""
+    return -(-min(w.size, DENSE if w.size < 4096 else 2 * PROBES) // PROBES) * PROBES
+
 
 def _basis(wanted: Array, count: Array, hints: Array) -> Array:
     """Orthonormal rows, and zeros: all the wanted axes if they fit, or else the span of the hints on them."""
-    rank = min(wanted.size, DENSE if wanted.size < 4096 else 2 * PROBES)
-    rows = np.arange(1, -(-rank // PROBES) * PROBES + 1, dtype=np.int32)
+    rows = np.arange(1, _rank(wanted) + 1, dtype=np.int32)
     axes = (wanted[None] & (jnp.cumsum(wanted, dtype=jnp.int32)[None] == rows[:, None])).astype(hints.dtype)
     if wanted.size <= len(rows):
         return axes
