@@ -37,6 +37,21 @@ def take_rows(x: jax.Array, index: jax.Array) -> jax.Array:
     return x.at[index].get(mode="promise_in_bounds", out_sharding=sharding)
 
 
+def replicated(x: jax.Array) -> jax.Array:
+    """`x`, whole on every device if explicit sharding spreads it."""
+    sharding = jax.typeof(x).sharding
+    return jax.sharding.reshard(x, sharding.update(spec=jax.P())) if any(sharding.spec) else x
+
+
+def spread_like(x: jax.Array, like: AnyArray) -> jax.Array:
+    """`x`, which is a scalar or broadcasts to `like` at its rank, with the explicit sharding of that."""
+    sharding = jax.typeof(like).sharding
+    if not any(sharding.spec) or x.ndim != like.ndim:
+        return x
+    spec = [names if n > 1 else None for n, names in zip(x.shape, sharding.spec, strict=True)]
+    return jax.sharding.reshard(x, sharding.update(spec=jax.P(*spec)))
+
+
 def kept(keep: AnyArray, x: AnyArray, otherwise: Numeric) -> jax.Array:
     """`x` where `keep`, which lines up with its leading axes and need not be sharded as it is."""
     keep, x, otherwise = broadcast_together(leading(keep, x.ndim), x, jnp.asarray(otherwise, x.dtype))

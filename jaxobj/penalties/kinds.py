@@ -11,6 +11,7 @@ from jax import Array
 from jaxobj.inputs.arrays import leading
 from jaxobj.inputs.types import AnyArray, Numeric
 from jaxobj.penalties.interface import LeafPenalty
+from jaxobj.sharding import replicated, spread_like
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -130,8 +131,8 @@ class GroupLasso(L1):
     def _dot(self, x: Array, y: Array) -> Array:
         if self.ids is None:
             return (x * y).sum(sorted({axis % x.ndim for axis in self.axes}), keepdims=True)
-        sums = jax.ops.segment_sum((x * y).sum(tuple(range(1, x.ndim))), self.ids, self.count)
-        return leading(sums[self.ids], x.ndim)
+        sums = jax.ops.segment_sum(replicated((x * y).sum(tuple(range(1, x.ndim)))), self.ids, self.count)
+        return spread_like(leading(sums[self.ids], x.ndim), x)
 
     def value(self, w: Array) -> Array:
         norms = self.norm(self._offset(w))

@@ -10,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxobj.inputs.arrays import is_concrete, on_host_if_concrete, promoted, working_dtype
+from jaxobj.inputs.arrays import is_concrete, is_floating, on_host_if_concrete, promoted, working_dtype
 from jaxobj.inputs.domains import NON_NEGATIVE, nan_unless
 from jaxobj.inputs.types import AnyArray, Numeric
 from jaxobj.penalties.interface import Combined
 from jaxobj.penalties.kinds import L1, L2, Bounds, GroupLasso, Kind, Pin
+from jaxobj.sharding import spread_like
 
 
 def non_negative(x: Numeric, dtype: Any) -> Array:
@@ -28,6 +29,11 @@ def _checked(kind: Kind, held: Any, dtype: Any) -> Kind:
     points = {name: getattr(kind, name, None) for name in ("center", "lower", "upper")}
     rounded: dict[str, Any] = {k: jnp.asarray(x, held).astype(dtype) for k, x in points.items() if x is not None}
     return dataclasses.replace(kind, strength=non_negative(kind.strength, dtype), **rounded)
+
+
+def _beside(kind: Kind, w: AnyArray) -> Kind:
+    """With its arrays of numbers sharded as the leaf is."""
+    return jax.tree.map(lambda x: spread_like(jnp.asarray(x), w) if is_floating(x) else x, kind)
 
 
 def _verified(kind: Kind, holds: Any, fault: str) -> Kind:
@@ -120,7 +126,7 @@ class Placed:
         for kind, places in zip(self.kinds, self.places, strict=True):
             checked = functools.cache(functools.partial(_checked, kind))
             for i in places:
-                new = checked(jnp.result_type(floats[i]), working_dtype(floats[i]))
+                new = _beside(checked(jnp.result_type(floats[i]), working_dtype(floats[i])), floats[i])
                 same = found.setdefault(i, {}).setdefault(new.stage, [])
                 same[-1:] = _sum(same[-1], new, floats[i].shape) if same else [new]
         return {i: Combined(tuple(x for k in sorted(stages) for x in stages[k])) for i, stages in sorted(found.items())}
@@ -136,5 +142,5 @@ def _value(penalty: Placed, taken: dict[int, Array]) -> Array:
     wide, values = dict(zip(taken, promoted(*taken.values()), strict=True)), []
     for kind, places in zip(penalty.kinds, penalty.places, strict=True):
         checked = functools.cache(functools.partial(_checked, kind))
-        values += [checked(taken[i].dtype, wide[i].dtype).value(wide[i]) for i in places]
+        values += [_beside(checked(taken[i].dtype, wide[i].dtype), wide[i]).value(wide[i]) for i in places]
     return functools.reduce(jnp.add, values)

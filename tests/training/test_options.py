@@ -10,7 +10,8 @@ import scipy.optimize
 from sklearn.linear_model import Lasso
 
 import jaxobj as jo
-from tests.compare import assert_close
+from tests.compare import assert_close, linear
+from tests.scale.meshes import each_axis_type, mesh_of, sharded
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -151,6 +152,32 @@ def test_zeroing_strength_honours_the_options(x64):
     pull = 2 * X.T @ (Y - X @ lasso(1e9, FACTORS, CENTER)) / 60
     assert_close(zeroing(jo.l1(5, factors=FACTORS, center=CENTER)), (abs(pull[1:]) / FACTORS[1:]).max(), 1e-9)
     assert_close(zeroing(jo.l1(5) + jo.bounds(upper=0)), max(-(2 * X.T @ Y / 60).min(), 0), 1e-9)
+    assert_close(zeroing(jo.l1(5) + jo.bounds(0.1)), (2 * X.T @ (Y - X.sum(1) / 10) / 60).max(), 1e-9)
+
+
+@each_axis_type
+def test_on_sharded_rows_and_weights(axis_type):
+    x, start, ones = (
+        np.tile(X[:, :4], 2),
+        {"w": np.full((8, 3), 0.1, np.float32), "b": np.zeros(3, np.float32)},
+        np.ones((8, 3)),
+    )
+    batch, ridge = (x.astype(np.float32), np.arange(60) % 3), jo.l2(0.1, factors=ones)
+
+    def results(start, batch):
+        found = []
+        for penalty in jo.group_lasso(0.05, groups=np.arange(8) // 3) + ridge, ridge + jo.bounds(0, ones):
+            objective = jo.objective(linear, jo.cross_entropy, penalty=penalty)
+            optimizer = jo.proximal(optax.sgd(1.0), objective)
+            step = jax.jit(lambda p, o=optimizer, f=penalty: o.update(jax.grad(f)(p), o.init(p), p)[0])
+            found += [penalty(start), penalty.prox(start, 0.5), step(start)]
+        solution, path = jo.minimize(objective, start, batch), jo.path(objective, start, batch, strengths=[1.0])
+        assert solution.converged and path.converged.all()
+        return found, solution.value, path.value
+
+    expected = results(start, batch)
+    with jax.set_mesh(mesh_of(axis_type)):
+        assert_close(results(start | sharded({"w": start["w"]}, jax.P("d")), sharded(batch, jax.P("d"))), expected)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from jaxobj.inputs.arrays import on_host_if_concrete
 from jaxobj.inputs.types import PyTree
 from jaxobj.objectives.objective import Objective, penalized
 from jaxobj.penalties.interface import Combined
-from jaxobj.penalties.kinds import L1
+from jaxobj.penalties.kinds import L1, Bounds
 from jaxobj.penalties.makers import l1
 from jaxobj.penalties.penalty import Penalty
 from jaxobj.penalties.placed import Placed
@@ -32,13 +32,14 @@ def makes_zeros(penalty: Penalty) -> bool:
 def holding(penalty: Combined, w: Array, holds: Array | bool = True) -> tuple[Combined, Array]:
     """If it `holds`, a penalty that no gradient can overcome, and `w` with its weights at their centres."""
     parts: list[Any] = list(penalty.parts)
+    is_bounded = any(isinstance(part, Bounds) for part in parts)  # Then a centre may be out of reach.
     for k, part in enumerate(parts):
         if isinstance(part, L1):
             center = jnp.zeros_like(w) if part.center is None else part.center
             nearest = jnp.where(holds, penalty.inside(jnp.asarray(center)), center)
             w = jnp.where(holds & (part.strength > 0), nearest, w)
             strength = jnp.where(holds & (part.strength > 0), 2.0**60, part.strength)
-            parts[k] = dataclasses.replace(part, strength=strength, center=None if part.center is None else nearest)
+            parts[k] = dataclasses.replace(part, strength=strength, center=nearest if is_bounded else part.center)
     return Combined(tuple(parts)), w
 
 

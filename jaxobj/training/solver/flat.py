@@ -14,12 +14,13 @@ from jaxobj.inputs.arrays import leading, promoted
 from jaxobj.penalties.interface import Combined
 from jaxobj.penalties.kinds import GroupLasso, Kind
 from jaxobj.penalties.placed import Placed
+from jaxobj.sharding import replicated
 
 _WITHOUT_EFFECT = {"strength": 0.0, "center": 0.0, "lower": -np.inf, "upper": np.inf}
 
 
 def joined(floats: Sequence[Array]) -> Array:
-    return jnp.concatenate([x.ravel() for x in promoted(*floats)])
+    return jnp.concatenate([replicated(x).ravel() for x in promoted(*floats)])
 
 
 def parted(w: Array, like: Sequence[Any]) -> list[Array]:

@@ -16,6 +16,7 @@ from jaxobj.training.solver.lanes import choose
 from jaxobj.training.solver.problem import Point, Problem, product
 
 LARGEST = 256  # parameters, since the work of a step is their number squared
+_WALKS, _IDLE = 4, 8  # how many to try, and the laps without progress that end one
 _GAP = 5e-6  # of the value, that the proof must reach
 
 
@@ -105,25 +106,34 @@ def finish(problem: Problem, start: Point, curvature: Array, budget: Array) -> t
         return (_walked(walk, seen.gradient), choose(point.is_finite & (point.value <= best.value), point, best)), seen
 
     def lap(state: tuple) -> tuple:
-        walk, best, steps, gap, idle = state
+        walk, best, steps, gap, idle, walks = state
         (walk, better), near = jax.lax.scan(step, (walk, best), length=count)
         size, gained = jnp.abs(better.value), best.value - better.value
         new = jax.lax.cond(gained <= _GAP * size, lambda: _gap(better, near, reach / 64), lambda: jnp.inf + gap)
-        idle = jnp.where((gained > problem.eps * size) | (new < gap / 2), 0, idle + 1)
-        return walk, better, steps + count, jnp.fmin(gap, new), idle
+        idle = jnp.where((gained > problem.eps * size) | (new < gap / 2), jnp.minimum(idle, 0), idle + 1)
+        # A walk that has shrunk to a point meets no new gradients.
+        gap, is_spent = jnp.fmin(gap, new), (idle >= _IDLE) | ~jnp.isfinite(walk.w).all()
+        again = is_spent & ~is_proved(better, gap) & (walks < _WALKS)
+        walk, idle = choose(again, (walk_from(better.w), -2 * _IDLE), (walk, jnp.where(is_spent, _IDLE, idle)))
+        return walk, better, steps + count, gap, idle, walks + again.astype(jnp.int32)
+
+    def walk_from(w: Array) -> _Walk:
+        return _Walk(w, jnp.diag(reach), jnp.zeros_like(w), jnp.asarray(1e-3, w.dtype), jnp.int32(0), jnp.zeros_like(w))
+
+    def is_proved(best: Point, gap: Array) -> Array:
+        return gap + problem.eps * best.energy(curvature) <= _GAP * jnp.abs(best.value)
 
     def goes_on(state: tuple) -> Array:
-        walk, best, steps, gap, idle = state
+        _, best, steps, gap, idle, _ = state
         is_exact = gap <= 4 * problem.eps**0.85 * jnp.abs(best.value)
-        return ~is_exact & (idle < 8) & (steps + count <= budget) & jnp.isfinite(walk.w).all()
+        return ~(is_exact & is_proved(best, gap)) & (idle < _IDLE) & (steps + count <= budget)
 
-    zeros, one = jnp.zeros_like(start.w), jnp.ones_like(start.value)
-    walk = _Walk(start.w, jnp.diag(reach), zeros, 1e-3 * one, jnp.int32(0), zeros)
-    _, best, steps, gap, _ = jax.lax.while_loop(goes_on, lap, (walk, start, jnp.int32(0), jnp.inf * one, 0))
+    first = walk_from(start.w), start, jnp.int32(0), jnp.full_like(start.value, jnp.inf), jnp.int32(0), jnp.int32(1)
+    _, best, steps, gap, *_ = jax.lax.while_loop(goes_on, lap, first)
 
     # The walk goes through the penalty's kinks, so a weight that belongs on one ends beside it.
     size, close = jnp.abs(best.value), problem.eps**0.7 * reach
     below, above = (penalty.stopped(best.w, best.w + x) for x in (-close, close))
     snapped = problem.at(jnp.where(penalty.free(below), jnp.where(penalty.free(above), best.w, above), below))
     best = choose(snapped.value <= best.value + _GAP / 2 * size, snapped, best)
-    return best, gap + problem.eps * best.energy(curvature) <= _GAP * size, steps
+    return best, is_proved(best, gap), steps

@@ -31,11 +31,23 @@ class OnVector:
 
     program: Program
     like: tuple[jax.ShapeDtypeStruct, ...] = jax.tree.static()
+    refs: tuple[bool, ...] = jax.tree.static()  # which of its arrays it reads as a Ref
+
+    @classmethod
+    def of(cls, program: Program, like: tuple[jax.ShapeDtypeStruct, ...]) -> "OnVector":
+        """It holds each Ref's value, since no branch under `vmap` may close over a Ref."""
+        refs = tuple(isinstance(x, jax.Ref) for x in program.closed)
+        values = [x[...] if is_ref else x for x, is_ref in zip(program.closed, refs, strict=True)]
+        return cls(Program(values, program.code), like, refs)
 
     def __call__(self, w: Array, *args: Any) -> Any:
+        def run(program: Program) -> Any:
+            closed = [jax.new_ref(x) if is_ref else x for x, is_ref in zip(program.closed, self.refs, strict=True)]
+            return Program(closed, program.code)(floats, *args)
+
         # Accelerators round the operands of products, which no solver can see through. A CPU never does.
-        args = parted(w, self.like), *args
-        return by_platform(cpu=lambda: self.program(*args), default=lambda: self.program.with_full_precision()(*args))
+        floats = parted(w, self.like)
+        return by_platform(cpu=lambda: run(self.program), default=lambda: run(self.program.with_full_precision()))
 
     def problem(self, penalty: Combined, *args: Any) -> Problem:
         def smooth(w: Array) -> tuple[Array, Array]:
@@ -56,9 +68,7 @@ def _coarsest(like: tuple[jax.ShapeDtypeStruct, ...]) -> float:
 def problem_at(programs: tuple[OnVector, Placed], floats: Sequence[Array]) -> tuple[Problem, Array]:
     """The problem with its penalty as it is, and these arrays as its vector."""
     w = joined(floats)
-    return programs[0].problem(
-        flattened(programs[1], [promoted(x)[0] for x in floats], w.dtype), jnp.ones_like(w[0])
-    ), w
+    return programs[0].problem(flattened(programs[1], parted(w, programs[0].like), w.dtype), jnp.ones_like(w[0])), w
 
 
 class Posed:
@@ -91,7 +101,7 @@ class Posed:
 
         batch = self.cleaned if inputs is None else self.cleaned._replace(inputs=inputs)
         factor = jax.ShapeDtypeStruct((), self.dtype)
-        return OnVector(
+        return OnVector.of(
             trace(on_floats, list(like), factor, *more, fixed=(self.smooth, self.others, batch, self.kwargs)), like
         )
 

@@ -112,7 +112,7 @@ def examine(problem: Problem, point: Point, curvature: Array, steps: Array, is_s
     passes = is_covered & is_level & (gain <= allowed)
 
     # Directions along which, by the Hessian, taking w to 0 costs next to nothing; all of w; one that bends down;
-    # and one that moves each faint weight downhill by its own size.
+    # and one that moves each slight weight downhill by its own size.
     can_run = loose & jnp.isinf(problem.kinked.inside(jnp.where(w > 0, jnp.inf, -jnp.inf).astype(w.dtype)))
     costs = jnp.abs(values) * parts * parts / 2
     is_weak = (jnp.abs(values) < 1e3 * PASS * eps + _BLUR) & (costs < 1e-2 * size + noise)
@@ -122,8 +122,9 @@ def examine(problem: Problem, point: Point, curvature: Array, steps: Array, is_s
         [jnp.where(is_faint, w, 0), product(jnp.where(is_weak, parts, 0), directions), jnp.where(passes, 0, w)]
     )
     down = jnp.where(is_saddle, directions[steepest] * jnp.sqrt(1e3 * noise / jnp.abs(values[steepest])), 0)
+    is_slight = loose & (curvature * w * w <= 1e-3 * size + noise / 8)
     signs = jnp.where(residual == 0, (-1.0) ** np.arange(w.size).astype(w.dtype), -jnp.sign(residual))
-    ways = jnp.vstack([jnp.where(can_run[None], ways, 0), down, jnp.where(loose & is_faint, signs * jnp.abs(w), 0)])
+    ways = jnp.vstack([jnp.where(can_run[None], ways, 0), down, jnp.where(is_slight, signs * jnp.abs(w), 0)])
     rises = _rises(problem, point, ways)
 
     inward, outward, margin = rises[:3, 0], rises[:3, 1], noise + vanishing(size)
@@ -134,7 +135,11 @@ def examine(problem: Problem, point: Point, curvature: Array, steps: Array, is_s
         is_one_sided[0] & is_cliff
     )
     runs_off &= (point.value != 0) | (point.gradient != 0).any() | ((rises > 0) & (rises < vanishing(size))).any()
-    is_plateau = ~(jnp.abs(jnp.append(rises[4, 1:3], inward[0])) <= 8 * noise + eps * energy).all() & (point.value != 0)
+    # On a plateau the Hessian says that these moves cost little, and they do not.
+    blur, expected = 8 * noise + eps * energy, 2 * (root * jnp.abs(ways[4])).sum() ** 2
+    is_plateau = ~((jnp.abs(inward[0]) <= blur) & (jnp.abs(rises[4, 1:3]) <= blur + expected).all()) & (
+        point.value != 0
+    )
     way, reach = jnp.unravel_index(jnp.argmin(jnp.where(jnp.isfinite(rises), rises, 0)), rises.shape)
     is_endless = (jnp.abs(ways[0]).max() > 1e9) & (point.value < 0) & (outward[0] < point.value / 4)
     is_lower = (rises[way, reach] < -4 * margin) & ~is_endless
