@@ -88,6 +88,14 @@ def test_a_product_of_two_weights_is_a_symmetry():
     assert_close(solution.params.prod(), X[:, 0] @ X[:, 1] / (X[:, 0] @ X[:, 0]), 1e-4)
 
 
+def test_a_flat_minimum_is_no_plateau():
+    assert jo.minimize(lambda w, _: ((w - 3) ** 4).sum() + 1, jnp.zeros(2), None).converged
+    bump = jo.objective(lambda p, t: p[0] + p[1] * jnp.exp(-(((t - p[2]) / p[3]) ** 2)), jo.squared_error)
+    y = 5 * np.exp(-(((T - 60) / 30) ** 2))
+    far = jo.minimize(bump, jnp.array([y.mean(), -3, -550, 130]), (T, y))
+    assert not far.converged or far.value < 0.99 * y.var()
+
+
 def test_hinge_is_certified():
     x, y = datasets.load_breast_cancer(return_X_y=True)
     for c in 0.01, 1, 100:

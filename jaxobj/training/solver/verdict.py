@@ -137,9 +137,9 @@ def examine(problem: Problem, point: Point, curvature: Array, steps: Array, is_s
     runs_off &= (point.value != 0) | (point.gradient != 0).any() | ((rises > 0) & (rises < vanishing(size))).any()
     # On a plateau the Hessian says that these moves cost little, and they do not.
     blur, expected = 8 * noise + eps * energy, 2 * (root * jnp.abs(ways[4])).sum() ** 2
-    is_plateau = ~((jnp.abs(inward[0]) <= blur) & (jnp.abs(rises[4, 1:3]) <= blur + expected).all()) & (
-        point.value != 0
-    )
+    is_plateau = ~((jnp.abs(inward[0]) <= blur) & (jnp.abs(rises[4, 1:3]) <= blur + expected).all())
+    # Unless the value rises alike on both sides, as around a quartic's minimum.
+    is_plateau &= (point.value != 0) & ~(rises[4, 1:3].min() > blur + rises[4, 1:3].max() / 2)
     way, reach = jnp.unravel_index(jnp.argmin(jnp.where(jnp.isfinite(rises), rises, 0)), rises.shape)
     is_endless = (jnp.abs(ways[0]).max() > 1e9) & (point.value < 0) & (outward[0] < point.value / 4)
     is_lower = (rises[way, reach] < -4 * margin) & ~is_endless
