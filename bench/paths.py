@@ -165,4 +165,5 @@ def paths(full: bool) -> Iterator[Row]:
         print('Skipped the paths, whose peers come with pip install ".[bench]", and as bench/paths.py says.')
         return
     with warnings.catch_warnings(action="ignore"):
-        yield from (_race(case, full) for case in cases(full))
+        # skglm and glum take minutes on the correlated problem, so they run on the first four.
+        yield from (_race(case, full and i < 4) for i, case in enumerate(cases(full)))

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxobj.training.solver.descent import Descent, Progress
+from jaxobj.training.solver.descent import PASS, Descent, Progress
 from jaxobj.training.solver.directions import Memory
 from jaxobj.training.solver.kinks import LARGEST
 from jaxobj.training.solver.lanes import choose, in_any_lane, when
@@ -79,7 +79,9 @@ def solve(descent: Descent, w: Array, curvature: Array | None = None) -> Ending:
             steps = jnp.where(is_resolved[:, None], directions, 0)
             memory = memory.seeded(steps, steps * jnp.abs(values)[:, None] * measured[None])
         start = new.progress._replace(point=point._replace(w=jnp.where(goes_on, finding.lower, point.w)))
-        aim = jnp.where(is_first, descent.aim, 0).astype(w.dtype)  # A small residual has misled once.
+        # A small residual has misled, so the aim tightens, and beyond a single rounding it is dropped.
+        aim = descent.aim * jnp.where(is_first, 1, jnp.where((number == 1) & (descent.aim >= 1), 1 / PASS, 0))
+        aim = aim.astype(w.dtype)
         progress, memory = descent._replace(aim=aim).run(start, memory, measured, goes_on)
         return new._replace(progress=choose(goes_on, progress, new.progress)), memory, number + 1
 
