@@ -15,7 +15,6 @@ rng = np.random.default_rng(0)
 X = rng.normal(size=(300, 700))
 Y = X[:, :30] @ rng.normal(size=30) + rng.normal(size=300) + 5
 MASK = np.arange(300) < 280
-LASSO = jo.objective(linear, jo.squared_error, penalty=jo.l1(1.0))
 
 
 def oracle(x, y, alphas, **options):
@@ -23,10 +22,13 @@ def oracle(x, y, alphas, **options):
     return enet_path(x, y, alphas=np.asarray(alphas), tol=1e-13, max_iter=10**5, **{"l1_ratio": 1} | options)[1].T
 
 
-def test_the_lasso_through_every_tier_in_three_programs(x64, monkeypatch):
+@pytest.mark.parametrize("model", [linear, lambda p, x: linear(p, x) + 0 * p["c"]], ids=["linear", "any"])
+def test_the_lasso_in_three_programs(model, x64, monkeypatch):
     programs, jitted = set(), compiling._jitted
     monkeypatch.setattr(compiling, "_jitted", lambda *key: programs.add(key) or jitted(*key))
-    path = jo.path(LASSO, zeros_for(X), jo.Batch(np.where(MASK[:, None], X, np.nan), Y, MASK), strengths=25)
+    start = zeros_for(X) | ({} if model is linear else {"c": 0.0})
+    lasso = jo.objective(model, jo.squared_error, penalty=jo.l1(1.0))
+    path = jo.path(lasso, start, jo.Batch(np.where(MASK[:, None], X, np.nan), Y, MASK), strengths=25)
     assert len(programs) <= 3
     top = 2 * abs(X[MASK].T @ (Y[MASK] - Y[MASK].mean())).max() / 280
     assert_close(path.strengths, top * np.geomspace(1, 0.01, 25), 1e-10)

@@ -9,14 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxobj.inputs.arrays import is_floating
 from jaxobj.inputs.conversion import is_sparse
-from jaxobj.inputs.trees import partition
-from jaxobj.objectives.model_loss import ModelLoss
 from jaxobj.penalties.interface import Combined
 from jaxobj.penalties.kinds import L1, L2, Bounds, GroupLasso
 from jaxobj.penalties.placed import Placed
-from jaxobj.sharding import is_sharded
+from jaxobj.training.paths.layers import first_layer
 from jaxobj.training.paths.zeroing import holding, least_multiple
 from jaxobj.training.solver.descent import Descent
 from jaxobj.training.solver.flat import flattened, restricted, scaled
@@ -124,39 +121,17 @@ def tiers(posed: Posed) -> Iterator[Tier]:
     The others guess that row i of the penalised leaf multiplies column i of an input, and each result is checked.
     """
     whole = posed.traced(value_and_gradient)
-    for leaf, inputs, others in _linear_layers(posed):
-        count, *rest = posed.like[leaf].shape
+    layer = first_layer(posed)
+    if layer is not None and posed.penalty.only(L1).kinds and not is_sparse(inputs := layer.inputs):
+        count = inputs.shape[-1]
         # A Lasso keeps no more columns than there are rows, and other penalties a few times as many.
         is_lasso = len(posed.penalty.only(L1, L2).kinds) == 1 and not posed.penalty.only(GroupLasso).kinds
         larger = min(max(int(len(inputs) * (1.25 if is_lasso else 4)), 4 * FEW), 2 * count // 5)
         for capacity in [FEW] * (count >= 2 * FEW) + [larger] * (larger >= 2 * FEW):
-            like = list(posed.like)
-            like[leaf] = jax.ShapeDtypeStruct((capacity, *rest), like[leaf].dtype)
-            taken = jax.ShapeDtypeStruct((*inputs.shape[:-1], capacity), inputs.dtype)
+            form = layer.narrowed(posed, capacity, inputs.dtype)
             try:
-                part, entries = (posed.traced(fn, tuple(like), others, taken) for fn in (value_and_gradient, rows))
+                part, entries = (posed.traced(fn, *form) for fn in (value_and_gradient, rows))
             except Exception:  # The model knows its width in some other way. Its own errors were raised on the whole.
                 break
-            yield Tier(whole, posed.penalty, part, entries, inputs, leaf, capacity)
+            yield Tier(whole, posed.penalty, part, entries, inputs, layer.leaf, capacity)
     yield Tier(whole, posed.penalty, whole, posed.traced(rows), None)
-
-
-def penalised_leaves(posed: Posed) -> set[int]:
-    return {i for places in posed.penalty.only(L1, L2).places for i in places}
-
-
-def _linear_layers(posed: Posed) -> list[tuple[int, Array, Any]]:
-    """At most one: the leaf, the input that it may multiply, and the other inputs."""
-    leaves, kinds = penalised_leaves(posed), posed.penalty.kinds
-    if len(leaves) != 1 or not isinstance(posed.objective.data, ModelLoss) or posed.objective.penalty.functions:
-        return []
-    if not posed.penalty.only(L1).kinds or any(kind.center is not None for kind in kinds):
-        return []
-    (leaf,) = leaves
-
-    def fits(x: Any) -> bool:
-        is_matrix = is_floating(x) and x.ndim > 1 and x.shape[-1:] == posed.like[leaf].shape[:1]
-        return is_matrix and not any(is_sharded(x, axis) for axis in range(x.ndim))
-
-    found, others = partition(posed.cleaned.inputs, fits, is_sparse)
-    return [(leaf, found[0], others)] if len(found) == 1 else []

@@ -117,7 +117,12 @@ class Posed:
 
 
 def _moved(x: np.ndarray) -> Array:
-    return jax.device_put(x.astype(jax.dtypes.canonicalize_dtype(x.dtype), order="C", copy=False))
+    """By way of a copy that starts at a multiple of 64 bytes, which a CPU device then takes as it is."""
+    dtype = jax.dtypes.canonicalize_dtype(x.dtype)
+    space = np.empty(x.size * dtype.itemsize + 64, np.uint8)
+    aligned = np.ndarray(x.shape, dtype, space, -space.ctypes.data % 64)
+    aligned[...] = x
+    return jax.device_put(aligned)
 
 
 def _require_finite(name: str, x: Any) -> None:
