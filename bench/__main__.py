@@ -10,7 +10,19 @@ from pathlib import Path
 import jax
 import optax
 
-from bench import first_calls, head, importing, interfaces, loops, losses, paths, solvers, training, uncertainty
+from bench import (
+    first_calls,
+    head,
+    importing,
+    inference,
+    interfaces,
+    loops,
+    losses,
+    paths,
+    solvers,
+    training,
+    uncertainty,
+)
 from bench.timing import OURS, Row
 
 SUITES = {
@@ -26,6 +38,7 @@ SUITES = {
         head.head,
         solvers.solvers,
         paths.paths,
+        inference.inference,
         first_calls.first_calls,
         importing.importing,
     )

@@ -30,8 +30,9 @@ class Curvature:
         rises = values > least
         self.falling = directions[:, values < -least]
         self.flat = self.simplest(directions[:, np.abs(values) <= least])
+        self.kept = vectors[:, rises]  # rootᵀ H root is the projection onto these
         # Turned back by the vectors, each column stays near one parameter, and unrelated parameters never mix.
-        root = (directions[:, rises] / np.sqrt(values[rises])) @ vectors[:, rises].T
+        root = (directions[:, rises] / np.sqrt(values[rises])) @ self.kept.T
         unit = self.flat / np.linalg.norm(self.flat, axis=0)
         self.root = root - unit @ np.linalg.lstsq(unit, root, rcond=None)[0] if unit.size else root
 
@@ -42,15 +43,15 @@ class Curvature:
     def whitening(self) -> np.ndarray:
         """A basis B in which BᵀHB is near the identity, except where H is too flat for this measurement to tell."""
         values, vectors = self._spectrum
-        return self.scale[:, None] * (vectors / np.sqrt(np.maximum(np.abs(values), 4 * self._noise))) @ vectors.T
+        return self.scale[:, None] * vectors / np.sqrt(np.maximum(np.abs(values), 4 * self._noise))
 
     def refined(self, basis: np.ndarray, matrix: np.ndarray) -> "Curvature":
-        """From BᵀHB, measured afresh along the `whitening` basis. Its error is eps · √condition, not eps · condition."""
+        """From BᵀHB, measured afresh along `whitening`. The error falls from eps · condition to eps · √condition."""
         finer = copy.copy(self)
         values, vectors = np.linalg.eigh((matrix + matrix.T) / 2)
         least = max((100 * self.eps) ** 2 / (4 * self._noise), 8 * len(values) * _EPS)
         finer.resolution = least * 4 * self._noise
-        finer._part(values, vectors, basis @ vectors, least)
+        finer._part(values, self._spectrum[1] @ vectors, basis @ vectors, least)
         return finer
 
     def simplest(self, directions: np.ndarray) -> np.ndarray:
@@ -67,7 +68,8 @@ class Curvature:
             left -= np.square(scaled @ taken[k])
         scaled = np.linalg.solve(scaled[sorted(pivots)].T, scaled.T).T
         # Rounding on a parameter with a large unit would outweigh all the rest, once the scaling is undone.
-        scaled[np.abs(scaled) < np.sqrt(self.eps)] = 0
+        crumbs, (values, vectors) = np.where(np.abs(scaled) < np.sqrt(self.eps), scaled, 0), self._spectrum
+        scaled -= crumbs * (np.abs(values) @ np.square(vectors.T @ crumbs) < self.resolution / 10)
         return self.scale[:, None] * scaled / np.linalg.norm(scaled, axis=0)
 
     def named(self, directions: np.ndarray, names: Sequence[str]) -> str:

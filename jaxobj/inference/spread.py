@@ -1,0 +1,102 @@
+"""Add up the rows' scores: their total, and their spread by row and by cluster."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxobj.inference.sums import RowSums, Scored, one_behind
+from jaxobj.training.solver.problem import product
+
+
+class Spread(NamedTuple):
+    """Sums over the rows. The two matrices are G/(G − 1) · Σ (s − mean)(s − mean)ᵀ."""
+
+    gradient: np.ndarray
+    gradient_size: np.ndarray  # Σ |s|
+    gradient_gap: np.ndarray  # between the rows alone and together
+    value_size: np.ndarray
+    value_gap: np.ndarray
+    by_row: np.ndarray | None = None
+    by_cluster: np.ndarray | None = None
+
+
+def cluster_numbers(clusters: object, count: int, live: np.ndarray) -> np.ndarray:
+    """A number from 0 for each live row, from labels of any type."""
+    labels = np.asarray(clusters)
+    if labels.shape != (count,):
+        raise ValueError(f"clusters has shape {labels.shape}, but needs one label for each of the {count} rows.")
+    labels = labels[live]
+    try:
+        is_missing = labels != labels
+        if labels.dtype == object:
+            seen: dict[object, int] = {}
+            is_missing |= np.array([x is None for x in labels])
+            labels = np.array([seen.setdefault(x, len(seen)) for x in labels])
+    except TypeError:  # pandas's NA has no truth value, and a list has no hash.
+        raise ValueError("clusters must hold a number or a string for each live row, and none missing.") from None
+    if is_missing.any():
+        raise ValueError(f"clusters has no label in row {live[is_missing.argmax()]}. Give it one, or mask the row.")
+    return np.unique(labels, return_inverse=True)[1]
+
+
+@functools.partial(jax.jit, static_argnames="is_squared")
+def _summed(
+    scored: Scored, is_new: Array, ids: Array | None, centres: Array, basis: Array | None, is_squared: bool
+) -> tuple[list[Array], list[Array], list[Array]]:
+    """A chunk's part of the `Spread`'s vectors and matrices, and the scores of its first and last cluster."""
+    scores, values, gradient, together = scored
+    gaps = jnp.abs(scores.sum(0) - gradient), jnp.abs(values).sum(), jnp.abs(values - together).sum()
+    vectors = [gradient, jnp.abs(scores).sum(0), *gaps]
+
+    def square(scores: Array, counts: Array, centre: Array) -> list[Array]:
+        centred = jnp.where(counts[:, None], scores - centre[None], 0)
+        centred = centred if basis is None else product(centred, basis)
+        return [centred.sum(0), product(centred.T, centred)]
+
+    if ids is None:
+        return vectors, square(scores, is_new, centres[0]) if is_squared else [], []
+    # The clusters at a chunk's ends may go on in its neighbours.
+    sums, place = jax.ops.segment_sum(scores, ids, len(ids), indices_are_sorted=True), jnp.arange(len(ids))
+    squares = square(scores, is_new, centres[0]) + square(sums, (place > 0) & (place < ids[-1]), centres[1])
+    return vectors, squares, [sums[0], sums[ids[-1]]]
+
+
+def spread_of(
+    sums: RowSums, total: np.ndarray | None, clusters: np.ndarray | None = None, basis: np.ndarray | None = None
+) -> Spread:
+    """With matrices if given about what the scores `total`, whose share is taken off before they are squared.
+
+    They are those of the scores times `basis`, if there is one.
+    """
+    dtype, counts = sums.estimates.dtype, [sums.count, 1 if clusters is None else int(clusters.max()) + 1]
+    centres = np.stack([np.zeros(sums.size) if total is None else total / n for n in counts]).astype(dtype)
+    fixed = jax.device_put((centres, None if basis is None else basis.astype(dtype)))
+    order = None if clusters is None else np.argsort(clusters, kind="stable")
+    labels = None if clusters is None else clusters[order]
+
+    def started(span: slice, is_new: np.ndarray, scored: Scored) -> tuple:
+        if labels is None:
+            return (), _summed(scored, is_new, None, *fixed, total is not None)
+        first = labels[span][is_new.argmax()]
+        ids = np.maximum(labels[span] - first, 0).astype(np.int32)
+        return dict.fromkeys([first, labels[span][-1]]), _summed(scored, is_new, ids, *fixed, True)
+
+    found: list[Any] = []
+    edges: dict[int, np.ndarray] = {}
+    chunks = sums.scores(None if order is None else sums.stream.live[order])
+    for ends, (vectors, squares, at_ends) in one_behind(started(*chunk) for chunk in chunks):
+        found = found or [np.zeros(x.shape) for x in vectors + squares]
+        for so_far, x in zip(found, vectors + squares, strict=True):
+            so_far += np.asarray(x)
+        for label, x in zip(ends, at_ends, strict=False):
+            edges[label] = edges.get(label, 0) + np.asarray(x, np.float64)
+    if edges:
+        centred = np.array(list(edges.values())) - centres[1]
+        centred = centred if basis is None else centred @ basis
+        found[-2:] = found[-2] + centred.sum(0), found[-1] + centred.T @ centred
+    moments = zip(found[5::2], found[6::2], counts, strict=False)
+    return Spread(*found[:5], *((square - np.outer(x, x) / n) * n / (n - 1) for x, square, n in moments))
