@@ -1,5 +1,6 @@
 """Jitted value and gradient of each loss's mean, on a million entries and more, with checks on."""
 
+import functools
 import importlib.util
 from collections.abc import Iterator
 
@@ -44,6 +45,7 @@ def torch_contender(fn, prediction, target) -> Contender:
 
 def _floor(prediction, target):
     """Reads the inputs and writes something of the gradient's size, once."""
+    target = functools.reduce(jnp.add, jax.tree.leaves(target))
     return jax.tree.map(lambda x: x + (target if target.shape == x.shape else 1), prediction)
 
 

@@ -67,6 +67,29 @@ def _mixture(rng, shape):
     return (_normal(rng, shape), *_two_part(rng, shape)[0]), _normal(rng, shape[:-1])
 
 
+def _right_censored(rng, shape):
+    """Half of the values are exact, and the rest are lower bounds."""
+    prediction, y = _two_part(rng, shape)
+    return (prediction[0] / 2, prediction[1] / 2), (y / 4, np.where(rng.random(shape) < 0.5, y / 4, np.inf))
+
+
+def _any_interval(rng, shape):
+    """Exact values, lower bounds, upper bounds and intervals, a quarter of each."""
+    prediction, (y, _) = _right_censored(rng, shape)
+    below, above = np.float32([[0, 0, np.inf, 0.25], [0, np.inf, 0, 0.25]])[:, rng.integers(4, size=shape)]
+    return prediction, (y - below, y + above)
+
+
+def _cumulative(rng, shape):
+    logits = np.linspace(-3, 3, shape[-1], dtype=np.float32) - _normal(rng, (*shape[:-1], 1), 1)
+    return logits, rng.integers(shape[-1] + 1, size=shape[:-1], dtype=np.int32)
+
+
+def _extra_zeros(rng, shape):
+    log_rate, y = _counts(rng, shape)
+    return (_normal(rng, shape), log_rate), y * (rng.random(shape) < 0.6)
+
+
 def _smoothed(z, y):
     return optax.losses.softmax_cross_entropy(z, optax.losses.smooth_labels(jax.nn.one_hot(y, z.shape[-1]), 0.1))
 
@@ -105,6 +128,57 @@ def _crps(p, y):
     scale = jnp.exp(p[1])
     u = (y - p[0]) / scale
     return scale * (u * jax.lax.erf(u / math.sqrt(2)) + 2 * stats.norm.pdf(u) - 1 / math.sqrt(math.pi))
+
+
+def _ends(p, y):
+    """The ends in units of σ, which of them are closed, and where they are equal. No inf reaches a derivative."""
+    closed = [jnp.isfinite(end) for end in y]
+    ends = [(jnp.where(c, end, 0) - p[0]) * jnp.exp(-p[1]) for c, end in zip(closed, y, strict=True)]
+    return *ends, *closed, y[0] == y[1]
+
+
+def _censored_gaussian(p, y):
+    """From the nearer tail, which is right out to about 12σ in float32."""
+    a, b, has_a, has_b, exact = _ends(p, y)
+    sign = jnp.where(has_a & (~has_b | (a + b > 0)), 1.0, -1.0)
+    tail_a, tail_b = (jnp.where(c, jax.lax.erfc(sign * z * math.sqrt(0.5)), 0) for c, z in [(has_a, a), (has_b, b)])
+    mass = jnp.where(exact, 1, sign * (tail_a - tail_b) / 2)
+    return jnp.where(exact, a * a / 2 + p[1] + math.log(2 * math.pi) / 2, -jnp.log(mass))
+
+
+def _logistic_between(a, b, has_a, has_b, is_bounded):
+    ends = jnp.where(has_a, jax.nn.softplus(a), 0) + jnp.where(has_b, jax.nn.softplus(-b), 0)
+    return ends - jnp.log(-jnp.expm1(jnp.where(is_bounded, a - b, -50)))
+
+
+def _censored_logistic(p, y):
+    a, b, has_a, has_b, exact = _ends(p, y)
+    return _logistic_between(a, b, has_a, has_b, has_a & has_b & ~exact) + jnp.where(exact, p[1], 0)
+
+
+def _censored_gumbel(p, y):
+    a, b, has_a, has_b, exact = _ends(p, y)
+    hazard = jnp.where(has_a, jnp.exp(a), 0)
+    return hazard + jnp.where(
+        exact, p[1] - a, -jnp.log(-jnp.expm1(jnp.where(has_b & ~exact, hazard - jnp.exp(b), -50)))
+    )
+
+
+def _weibull(p, y):
+    """For data that are known to be exact or lower bounds."""
+    z = (y[0] - p[0]) * jnp.exp(-p[1])
+    return jnp.exp(z) + jnp.where(y[0] == y[1], p[1] - z, 0)
+
+
+def _ordinal(z, y):
+    ends = jnp.take_along_axis(z, jnp.clip(y[..., None] - np.int32([[1, 0]]), 0, z.shape[-1] - 1), -1)
+    has_a, has_b = y > 0, y < z.shape[-1]
+    return _logistic_between(ends[..., 0], ends[..., 1], has_a, has_b, has_a & has_b)
+
+
+def _inflated_poisson(p, y):
+    log_p = y * p[1] - jnp.exp(p[1]) - jax.lax.lgamma(y + 1)
+    return jax.nn.softplus(p[0]) - jnp.where(y == 0, jnp.logaddexp(p[0], log_p), log_p)
 
 
 def _torch_focal(t, z, y):
@@ -170,6 +244,17 @@ LIKELIHOODS = {
     "tweedie_deviance 1.3": Entry(partial(jo.tweedie_deviance, power=1.3), _any_tweedie, _counts),
     "gaussian_mixture_nll": Entry(jo.gaussian_mixture_nll, _mixture_nll, _mixture, None, True),
     "gaussian_crps": Entry(jo.gaussian_crps, _crps, _two_part),
+    **{
+        f"censored_nll {name}": Entry(partial(jo.censored_nll, distribution=name.split()[0]), peer, data)
+        for name, peer, data in [
+            ("gaussian", _censored_gaussian, _any_interval),
+            ("logistic", _censored_logistic, _any_interval),
+            ("gumbel_min", _censored_gumbel, _any_interval),
+            ("gumbel_min right only", _weibull, _right_censored),
+        ]
+    },
+    "ordinal_nll": Entry(jo.ordinal_nll, _ordinal, _cumulative, None, True),
+    "zero_inflated poisson_nll": Entry(jo.zero_inflated(jo.poisson_nll), _inflated_poisson, _extra_zeros),
     "brier": Entry(
         jo.brier,
         lambda z, y: jnp.square(jax.nn.softmax(z) - jax.nn.one_hot(y, z.shape[-1])).sum(-1),

@@ -10,9 +10,15 @@ import numpy as np
 import pytest
 
 import jaxobj as jo
+from jaxobj.losses.zero_inflated import ZeroInflated
 
 mp.mp.dps = 150
 K = 4
+
+
+def exported(loss):
+    """The public function that a loss is, or came from."""
+    return jo.zero_inflated if isinstance(loss, ZeroInflated) else getattr(loss, "func", loss)
 
 
 class Case(NamedTuple):
@@ -22,10 +28,11 @@ class Case(NamedTuple):
     edges: tuple = ()  # (*parts, target)
     bad_target: Any = None
     rtol: float = 1e-5
+    legal: Callable = lambda prediction: prediction  # any numbers as a valid prediction
 
     @property
     def function(self):
-        return getattr(self.loss, "func", self.loss)
+        return exported(self.loss)
 
 
 def normal(rng, *shape):
@@ -74,6 +81,34 @@ def with_concentration(draw):
 
 def mixture(rng, *shape):
     return (normal(rng, *shape, K), *located(rng, *shape, K)[0]), normal(rng, *shape)
+
+
+def intervals(rng, *shape):
+    """In turn: open above, a point, open below, narrow, wide, and across the location."""
+    prediction, y = located(rng, *shape)
+    kind = np.arange(y.size).reshape(shape) % 6
+    y = np.where(kind == 5, prediction[0], y)
+    below, above = np.float32([[0, 0, np.inf, 0, 1, 1], [np.inf, 0, 0, 0.05, 1, 2]])[:, kind]
+    return (np.where(kind == 5, y, prediction[0] / 2), prediction[1] / 2), (y - below, y + above)
+
+
+def cumulative(rng, *shape):
+    logits = np.cumsum(0.25 + np.abs(normal(rng, *shape, K)), -1) - 2 + normal(rng, *shape, 1)
+    return logits, np.arange(np.prod(shape), dtype=np.int32).reshape(shape) % (K + 1)
+
+
+def increasing(logits):
+    logits = np.sort(logits)
+    return logits + np.abs(logits) * np.arange(logits.shape[-1], dtype=np.float32) / 1e6
+
+
+def with_extra_zeros(draw):
+    def drawn(rng, *shape):
+        prediction, target = draw(rng, *shape)
+        target[1::3] = 0
+        return (2 * normal(rng, *shape), prediction), target
+
+    return drawn
 
 
 def sigmoid(z):
@@ -164,6 +199,37 @@ def mixture_nll(w, m, s, y):
     return -mp.log(dot(softmax(w), [mp.npdf(y, a, mp.exp(b)) for a, b in zip(m, s, strict=True)]))
 
 
+# The density, the probability below z, and that above.
+DISTRIBUTIONS = {
+    "gaussian": (mp.npdf, mp.ncdf, lambda z: mp.ncdf(-z)),
+    "logistic": (lambda z: sigmoid(z) * sigmoid(-z), sigmoid, lambda z: sigmoid(-z)),
+    "gumbel_min": (lambda z: mp.exp(z - mp.exp(z)), lambda z: -mp.expm1(-mp.exp(z)), lambda z: mp.exp(-mp.exp(z))),
+}
+
+
+def between(a, b, distribution):
+    _, below, above = DISTRIBUTIONS[distribution]
+    return -mp.log(above(a) - above(b) if a > 0 else below(b) - below(a))
+
+
+def censored(m, s, lower, upper, distribution="gaussian"):
+    a, b = (lower - m) / mp.exp(s), (upper - m) / mp.exp(s)
+    return s - mp.log(DISTRIBUTIONS[distribution][0](a)) if lower == upper else between(a, b, distribution)
+
+
+def ordinal(z, y):
+    return between(*[-mp.inf, *z, mp.inf][y : y + 2], "logistic")
+
+
+def poisson(z, y):
+    return mp.exp(z) - y * z + mp.loggamma(y + 1)
+
+
+def inflated(oracle):
+    """A count that a derivative has nudged from 0 is still a zero."""
+    return lambda z, *rest: -mp.log(sigmoid(z) * (abs(rest[-1]) < 1e-30) + sigmoid(-z) * mp.exp(-oracle(*rest)))
+
+
 RESIDUALS = ((1e-4, 0), (-1e-12, 0), (1.000001, 1), (0.87, 0), (0.89, 0), (-30, 2), (1e15, 0))
 LOGITS = ((17, 1), (-17, 0), (30, 0), (-80, 1), (25, 1), (1e-4, 1), (0, 1), (0, 0), (8, 0.999))
 CLASSES = (([17, 0, 0, -3], 0), ([0, 25, 1, 2], 1), ([0, 60, 1, 2], 0), ([0, 500, 1, 2], 0), ([0, 0, 0, 0], 3))
@@ -183,6 +249,35 @@ DISPERSED = (
     (-100, 1, 7),
     (3, 2, 1e7),
 )
+INF = np.inf
+ENDS = (
+    (0, 0, 30, INF),
+    (0, 0, -INF, -30),
+    (0, 0, -INF, 3),
+    (0, 0, -8, INF),
+    (0, 0, -INF, INF),
+    (0, 0, -7, 3),
+    (0, 0, 20, 20.00001),
+    (0, 0, -40, -39.9),
+    (2, 0, 0, 1e-30),
+    (1e-4, 0, 0, 0),
+    (0, 0, 0, INF),
+    (1, 47.5, -1e20, 1e20),
+    (1e-10, -20, -INF, 0),
+    (1e6, 0, 1e6 + 2, 1e6 + 2.0625),
+)
+CUTS = (
+    ([17, 20, 30, 40], 0),
+    ([-40, -30, -20, -17], 4),
+    ([-80, -70, -60, 0], 1),
+    ([0, 500, 600, 700], 2),
+    ([-30, -20, 20, 30], 2),
+    ([0, 1, 1.0000001, 2], 2),
+    ([-1, 0, 1e-15, 1], 2),
+    ([-INF, -INF, 1, INF], 2),
+    ([-1, 0, INF, INF], 2),
+)
+ZEROS = ((20, 1, 0), (-30, -25, 0), (-30, 5, 0), (-30, 3.4, 0), (0, 100, 0), (0, 0, 0), (60, 0, 2), (-60, 1, 1e7))
 
 TABLE = {
     "squared_error": Case(jo.squared_error, lambda p, y: (p - y) ** 2, real, RESIDUALS),
@@ -253,7 +348,7 @@ TABLE = {
         partial(jo.student_t_nll, df=2.5), partial(student, df=2.5), located, (*SCALES, (1e25, 0, 0))
     ),
     "student_t_nll-huge-df": Case(partial(jo.student_t_nll, df=1e12), partial(student, df=1e12), located, SCALES),
-    "poisson_nll": Case(jo.poisson_nll, lambda z, y: mp.exp(z) - y * z + mp.loggamma(y + 1), counts, COUNTS, -1, 1e-4),
+    "poisson_nll": Case(jo.poisson_nll, poisson, counts, COUNTS, -1, 1e-4),
     "gamma_nll": Case(
         jo.gamma_nll,
         gamma,
@@ -291,6 +386,11 @@ TABLE = {
         rtol=1e-4,
     ),
     "gaussian_crps": Case(jo.gaussian_crps, crps, located, SCALES, rtol=1e-4),
+    "censored_nll": Case(jo.censored_nll, censored, intervals, ENDS, INF),
+    "ordinal_nll": Case(jo.ordinal_nll, ordinal, cumulative, CUTS, K + 1, legal=increasing),
+    "zero_inflated": Case(
+        jo.zero_inflated(jo.poisson_nll), inflated(poisson), with_extra_zeros(counts), ZEROS, -1, 1e-4
+    ),
 }
 
 each_loss = pytest.mark.parametrize("case", TABLE.values(), ids=TABLE.keys())
@@ -298,6 +398,11 @@ each_loss = pytest.mark.parametrize("case", TABLE.values(), ids=TABLE.keys())
 
 def draw(case, *shape, seed=0):
     return case.draw(np.random.default_rng(seed), *shape)
+
+
+def still(target):
+    """The direction in which a target does not move."""
+    return jax.tree.map(lambda x: np.zeros(x.shape), target)
 
 
 def hard_inputs(case):
@@ -326,16 +431,19 @@ def oracle_along(case, prediction, target, direction=None, order=0):
     def at(i, t):
         return case.oracle(*(_nudged(_exact(x[i]), _exact(d[i]), t) for x, d in zip(leaves, steps, strict=True)))
 
-    return np.array([float(sum(c * at(i, k * h) for k, c in weights.items()) / h**order) for i in range(len(target))])
+    rows = range(len(leaves[-1]))
+    return np.array([float(sum(c * at(i, k * h) for k, c in weights.items()) / h**order) for i in rows])
 
 
 def oracle_gradient(case, prediction, target, in_target=False):
-    """The gradient of the sum in the prediction, or in the target."""
-    leaves, structure = jax.tree.flatten((prediction, target))
-    gradients = [np.zeros(x.shape) for x in leaves]
-    for k in [len(leaves) - 1] if in_target else range(len(leaves) - 1):
-        for index in np.ndindex(leaves[k].shape[1:]):
-            direction = [np.zeros(x.shape) for x in leaves]
-            direction[k][:, *index] = 1
-            gradients[k][:, *index] = oracle_along(case, prediction, target, direction, 1)
-    return structure.unflatten(gradients)[in_target]
+    """The gradient of the sum in the prediction, or in the target, whose parts then move together."""
+    leaves, (predicted, structure) = jax.tree.leaves((prediction, target)), jax.tree.flatten(prediction)
+    gradients = []
+    for moving in [range(len(predicted), len(leaves))] if in_target else [[k] for k in range(len(predicted))]:
+        gradients.append(np.zeros(leaves[moving[0]].shape))
+        for index in np.ndindex(gradients[-1].shape[1:]):
+            direction = still(leaves)
+            for k in moving:
+                direction[k][:, *index] = 1
+            gradients[-1][:, *index] = oracle_along(case, prediction, target, direction, 1)
+    return gradients[0] if in_target else structure.unflatten(gradients)

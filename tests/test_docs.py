@@ -16,7 +16,7 @@ from sklearn import linear_model, svm
 import jaxobj as jo
 from bench import peers
 from tests.compare import assert_close, linear, zeros_for
-from tests.table import TABLE
+from tests.table import TABLE, exported
 
 matplotlib.use("agg")
 ROOT = Path(__file__).parents[1]
@@ -42,7 +42,7 @@ def test_nothing_is_left_out():
         *[(p, [f.__name__ for f in losses]) for p in ("losses.md", "which-loss.md")],
     ):
         assert set(names) <= set(re.findall(r"`(\w+)", PAGES[page].read_text()))
-    assert losses == {getattr(entry.ours, "func", entry.ours) for entry in peers.ALL.values()}
+    assert losses == {exported(entry.ours) for entry in peers.ALL.values()}
 
 
 def test_imports_follow_the_order_in_the_architecture_page():

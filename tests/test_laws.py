@@ -74,7 +74,7 @@ def test_extreme_predictions_give_no_nan(seed, name):
     p, y = case.draw(rng, 2000)
     p = jax.tree.map(lambda x: x * np.float32(10) ** rng.integers(-30, 5, x.shape).astype(np.float32), p)
     with jax.debug_nans():
-        results = jax.jit(jax.vmap(jax.value_and_grad(case.loss)))(p, y)
+        results = jax.jit(jax.vmap(jax.value_and_grad(case.loss)))(case.legal(p), y)
     assert not any(np.isnan(x).any() for x in jax.tree.leaves(results))
 
 

@@ -19,7 +19,7 @@ from jaxobj.sharding import is_sharded
 _ABOUT_ONE = Domain(lambda x: abs(x - 1) <= 0.01, "1")  # Wide enough for rows rounded to bfloat16.
 
 
-def _class_indices(count: int) -> Domain:
+def class_indices(count: int) -> Domain:
     def contains(y: Any) -> Any:
         return (y >= 0) & (y < count) & (y == y // 1 if jnp.issubdtype(jnp.result_type(y), jnp.floating) else True)
 
@@ -42,7 +42,7 @@ def _require_labels(logits: Numeric, labels: Numeric) -> None:
         if is_floating(labels) and shape[-1] > 2 ** (jnp.finfo(labels.dtype).nmant + 1) + 1:
             raise ValueError(f"{labels.dtype} cannot tell {shape[-1]} classes apart. Use integer labels.")
 
-        _class_indices(shape[-1]).require("labels", labels, nan_passes=True, advice=PADDING_ADVICE)
+        class_indices(shape[-1]).require("labels", labels, nan_passes=True, advice=PADDING_ADVICE)
     elif label_shape != shape:
         mend = "Use labels.squeeze(-1)." if label_shape == (*shape[:-1], 1) else "Put classes on the last axis."
         raise ValueError(
@@ -70,7 +70,7 @@ class _Labelled(Kernel):
         logits, labels = jnp.asarray(data[0], dtype), widened(jnp.asarray(data[1]))
         if labels.ndim < logits.ndim:
             labels = labels.astype(jnp.int32) if labels.dtype == bool else labels
-            return [logits, labels.astype(jnp.int32)], _class_indices(logits.shape[-1]).contains(labels)
+            return [logits, labels.astype(jnp.int32)], class_indices(logits.shape[-1]).contains(labels)
         logits, labels = broadcast_together(logits, labels.astype(dtype))
         mass, negatives = total_and_count(labels, labels < 0, 1)
         return [logits, labels], _ABOUT_ONE.contains(mass) & (negatives == 0)

@@ -20,12 +20,12 @@ from jaxobj.numerics.softmax import softmax
 from jaxobj.numerics.special import HALF_LOG_2PI, fenced, stirling_error, times
 
 
-def _inverse_root(log_scale: Array) -> Array:
+def inverse_root(log_scale: Array) -> Array:
     """σ^−½. Multiplying by it twice divides by σ even where 1/σ would overflow, and keeps 0/σ at 0."""
     return jnp.exp(jnp.minimum(-log_scale / 2, math.log(jnp.finfo(log_scale.dtype).max) - 1))
 
 
-def _scaled(x: Array, root: Array) -> Array:
+def scaled(x: Array, root: Array) -> Array:
     """x/σ."""
     return fenced(fenced(x * root) * root)
 
@@ -40,9 +40,9 @@ def gaussian_nll(prediction: tuple[ArrayLike, ArrayLike], target: ArrayLike) -> 
 
 
 def _gaussian(mean: Array, log_scale: Array, target: Array) -> tuple[Array, ...]:
-    root = _inverse_root(log_scale)
-    u = _scaled(mean - target, root)
-    pull = _scaled(u, root)
+    root = inverse_root(log_scale)
+    u = scaled(mean - target, root)
+    pull = scaled(u, root)
     return fenced(u * u / 2 + log_scale + HALF_LOG_2PI), pull, 1 - u * u, -pull
 
 
@@ -60,8 +60,8 @@ def laplace_nll(prediction: tuple[ArrayLike, ArrayLike], target: ArrayLike) -> A
 
 @elementwise()
 def _laplace_nll(location: Array, log_scale: Array, target: Array) -> tuple[Array, ...]:
-    r, root = location - target, _inverse_root(log_scale)
-    distance, pull = _scaled(r * jnp.sign(r), root), _scaled(jnp.sign(r), root)
+    r, root = location - target, inverse_root(log_scale)
+    distance, pull = scaled(r * jnp.sign(r), root), scaled(jnp.sign(r), root)
     return distance + log_scale + math.log(2), pull, 1 - distance, -pull
 
 
@@ -79,8 +79,8 @@ def student_t_nll(prediction: tuple[ArrayLike, ArrayLike], target: ArrayLike, *,
 @elementwise(df=Domain(lambda x: x > 0, "above 0"))
 def _student_t_nll(location: Array, log_scale: Array, target: Array, *, df: Array) -> tuple[Array, ...]:
     df = jnp.minimum(jnp.asarray(df, location.dtype), float(jnp.finfo(location.dtype).eps) ** -3)
-    r, root = location - target, _inverse_root(log_scale)
-    w = _scaled(r, root) * jax.lax.rsqrt(df)
+    r, root = location - target, inverse_root(log_scale)
+    w = scaled(r, root) * jax.lax.rsqrt(df)
     # Beyond |w| = 1 the same terms are written in 1/w, so that w² cannot overflow.
     far = jnp.abs(w) > 1
     r_far, w_far = jnp.where(far, r, 1), jnp.where(far, w, 1)
@@ -89,7 +89,7 @@ def _student_t_nll(location: Array, log_scale: Array, target: Array, *, df: Arra
     spread = (df + 1) * (log1p_unit(v * v) / 2 + jnp.where(far, log_w, 0))
     damped = (df + 1) * reciprocal(1 + v * v)
     tail = damped * jnp.where(far, 1, v * v)
-    pull = damped * jnp.where(far, 1 / r_far, _scaled(v * jax.lax.rsqrt(df), root))
+    pull = damped * jnp.where(far, 1 / r_far, scaled(v * jax.lax.rsqrt(df), root))
     low, high = (stirling_error(x, jnp.log(x)) for x in (df / 2, (df + 1) / 2))
     constant = low - high + (1 - df * jnp.log1p(1 / df)) / 2 + HALF_LOG_2PI
     return fenced(spread + log_scale + constant), pull, 1 - tail, -pull
@@ -108,8 +108,8 @@ def gaussian_crps(prediction: tuple[ArrayLike, ArrayLike], target: ArrayLike) ->
 
 @elementwise()
 def _gaussian_crps(mean: Array, log_scale: Array, target: Array) -> tuple[Array, ...]:
-    r, root = mean - target, _inverse_root(log_scale)
-    u = _scaled(r, root)
+    r, root = mean - target, inverse_root(log_scale)
+    u = scaled(r, root)
     pull = jax.lax.erf(u * math.sqrt(0.5))
     width = (math.sqrt(2 / math.pi) * jnp.exp(-u * u / 2) - math.sqrt(1 / math.pi)) / root / root
     return r * pull + width, pull, width, -pull

@@ -11,7 +11,7 @@ import pytest
 
 import jaxobj as jo
 from tests.compare import QUICK, SEVERAL_OPERANDS, assert_close, assert_lowers_for_accelerators
-from tests.table import TABLE, draw, each_loss, hard_inputs, oracle_along, oracle_gradient
+from tests.table import TABLE, draw, each_loss, hard_inputs, oracle_along, oracle_gradient, still
 
 
 def summed(case):
@@ -38,7 +38,7 @@ def test_value_and_gradient_eagerly_and_through_jit_and_vmap(case):
 def test_float64_forward_mode_second_order_and_gradient_in_the_target(case, x64):
     p, y = jax.tree.map(lambda x: x.astype(float) if x.dtype.kind == "f" else x, draw(case, 6))
     v = jax.tree.map(lambda x: x.astype(float), draw(case, 6, seed=1)[0])
-    along = (v, np.zeros(y.shape))
+    along = (v, still(y))
 
     def inner(a, b):
         return sum(map(jnp.vdot, jax.tree.leaves(a), jax.tree.leaves(b)))
@@ -52,7 +52,8 @@ def test_float64_forward_mode_second_order_and_gradient_in_the_target(case, x64)
 
         (value, first), (_, second) = jax.jvp(forward, (p,), (v,))
         twice = inner(jax.grad(lambda p: inner(gradient(p), v))(p), v)
-        in_target = jax.grad(lambda y: case.loss(p, y).sum())(y) if y.dtype.kind == "f" else None
+        is_real = jax.tree.leaves(y)[0].dtype.kind == "f"
+        in_target = sum(jax.tree.leaves(jax.grad(lambda y: case.loss(p, y).sum())(y))) if is_real else None
         return value, first, second, twice, in_target
 
     value, first, second, twice, in_target = derivatives(p, y)
@@ -145,7 +146,9 @@ def test_half_precision_is_computed_in_float32(case):
 @each_loss
 def test_new_values_and_options_are_not_traced_again(case):
     given = getattr(case.loss, "keywords", {})
-    options = {name: x * 1.01 for name, x in given.items() if x % 1 and (name, x) != ("power", 1.5)}
+    options = {
+        name: x * 1.01 for name, x in given.items() if type(x) is float and x % 1 and (name, x) != ("power", 1.5)
+    }
     case.loss(*draw(case, 6))
     with jax.no_tracing():
         values = case.loss(*draw(case, 6, seed=1), **options)
@@ -164,7 +167,7 @@ def test_bad_values_give_nan_or_raise(case):
     assert np.isnan(value)
     if case.bad_target is not None:
         p, y = draw(case, 6)
-        y[2] = case.bad_target
+        jax.tree.leaves(y)[0][2] = case.bad_target
         value, gradient = both(p, y)
         poisoned = np.any if case is TABLE["joint_nll"] else np.all  # Its gradient has one entry that is not 0.
         assert np.isnan(value) and all(poisoned(np.isnan(g[2])) for g in map(np.asarray, jax.tree.leaves(gradient)))
@@ -178,7 +181,7 @@ def test_bad_values_give_nan_or_raise(case):
 def test_wrong_shapes_and_containers_raise(case):
     p, y = draw(case, 6)
     with pytest.raises(ValueError, match=r"\(6, .*1\)"):
-        case.loss(p, y[..., None])
+        case.loss(p, jax.tree.map(lambda x: x[..., None], y))
     with pytest.raises(TypeError, match="tuple"):
         case.loss(np.stack(p) if isinstance(p, tuple) else (p, p), y)
 

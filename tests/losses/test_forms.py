@@ -10,7 +10,7 @@ from tests.compare import QUICK, assert_close
 from tests.losses.test_cases import KNOWN, f32
 from tests.losses.test_contract import assert_hard_inputs_keep_their_digits, assert_many_rows_agree
 from tests.measures import MEASURES
-from tests.table import TABLE, draw, each_loss, hard_inputs, oracle_along, oracle_gradient
+from tests.table import TABLE, draw, each_loss, hard_inputs, oracle_along, oracle_gradient, still
 
 each_case = pytest.mark.parametrize("case", (TABLE | MEASURES).values(), ids=(TABLE | MEASURES).keys())
 
@@ -81,7 +81,7 @@ class TestWithoutRules:
 
         first, second, at_hard = jax.jit(derivatives, compiler_options=QUICK)(p, y, hard)
         assert_close(first, oracle_gradient(case, p, y), case.rtol)
-        assert_close(second, oracle_along(case, p, y, (v, np.zeros(y.shape)), 2).sum(), 1e-4, 1e-5)
+        assert_close(second, oracle_along(case, p, y, (v, still(y)), 2).sum(), 1e-4, 1e-5)
         # Autodiff subtracts terms of size 1, and of the size of a count, where the slopes avoid that.
         floor = 3e-7 + (6e-8 * hard[1] if case.function is jo.poisson_nll else 0)
         for found, exact in zip(*map(jax.tree.leaves, (at_hard, oracle_gradient(case, *hard))), strict=True):

@@ -10,10 +10,11 @@ import jaxobj as jo
 from jaxobj.reduction import linear_head
 from tests.compare import QUICK, assert_close
 from tests.measures import LONG_ROWS, MEASURES
-from tests.table import TABLE, draw, oracle_along, sigmoid
+from tests.table import TABLE, draw, oracle_along, sigmoid, still
 
 CASES = TABLE | MEASURES | LONG_ROWS
 FIRST_OF_EACH = {case.function: case for case in reversed(CASES.values())}
+SLOW_TO_COMPILE = jo.censored_nll, jo.ordinal_nll, jo.zero_inflated
 
 
 def two_ways(f):
@@ -30,7 +31,7 @@ def expected(first, second):
 def test_second_order_in_each_kind_of_loop(case, monkeypatch):
     (p, y), v = draw(case, 6), draw(case, 6, seed=1)[0]
     leaves, structure = jax.tree.flatten(p)
-    first, second = (oracle_along(case, p, y, (v, np.zeros(y.shape)), order).mean() for order in (1, 2))
+    first, second = (oracle_along(case, p, y, (v, still(y)), order).mean() for order in (1, 2))
     copies = 50 if leaves[0].shape[-1] > 100 else 5500  # One piece is then large enough for fused sums.
     size, widths = 6 * copies, [x[0].size for x in leaves]
     monkeypatch.setattr(linear_head, "_tile_sizes", lambda *_: (size, size))
@@ -58,8 +59,9 @@ def test_second_order_in_each_kind_of_loop(case, monkeypatch):
             lambda s: jo.chunked(objective, size)(s, batch),
             lambda s: jo.objective(head, from_logits)(s, batch),
         ]
-        # Other options and labels go through chunked alone, which is itself a checkpoint inside a scan.
-        return list(map(two_ways, loops if FIRST_OF_EACH[case.function] is case else loops[2:3]))
+        # The rest go through chunked alone, which is itself a checkpoint inside a scan.
+        in_all = FIRST_OF_EACH[case.function] is case and case.function not in SLOW_TO_COMPILE
+        return list(map(two_ways, loops if in_all else loops[2:3]))
 
     batch = jax.tree.map(lambda x: np.concatenate([x] * (2 * copies)), ((p, v), y))
     found = jax.jit(derivatives, compiler_options=QUICK)(batch)

@@ -47,7 +47,7 @@ def test_class_axis(name, axis_type):
     case, rows, classes = CLASS_LOSSES[name], 8, 8192
     p, y = draw(case, rows)
     noise = np.random.default_rng(0).normal(size=(rows, classes)).astype(np.float32)
-    p = jax.tree.map(lambda x: np.tile(x, classes // 4) + noise, p)
+    p = case.legal(jax.tree.map(lambda x: np.tile(x, classes // 4) + noise, p))
     y = y * 2001 if y.dtype.kind == "i" else np.pad(y, [(0, 0), (classes - 4, 0)]) if y.ndim == 2 else y
     args = p, y, np.arange(rows) > 0
     expected = compiled_for(case, args)(*args)
