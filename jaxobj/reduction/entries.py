@@ -11,6 +11,7 @@ from jaxobj.inputs.arrays import is_array, is_floating, on_host_if_concrete, to_
 from jaxobj.inputs.conversion import as_arrays
 from jaxobj.inputs.names import function_name
 from jaxobj.inputs.types import AnyArray, ArrayTree, Loss, Numeric, PyTree
+from jaxobj.losses.ordinal import ordinal_nll
 from jaxobj.reduction.masking import masked_call
 from jaxobj.reduction.weighting import is_live, lined_up, lines_up
 
@@ -54,6 +55,8 @@ def _described(prediction: ArrayTree, target: ArrayTree) -> str:
 
 def _refuse_spare_axis(loss: Loss, prediction: ArrayTree, target: ArrayTree) -> None:
     if not (is_array(prediction) and is_array(target)) or prediction.shape == target.shape:
+        return
+    if loss is ordinal_nll:  # Two classes have one logit, and it checks its own shapes.
         return
     squeezed = [[n for n in x.shape if n != 1] for x in (prediction, target)]
     if squeezed[0] == squeezed[1] and prediction.ndim and target.ndim:
