@@ -29,12 +29,12 @@ def ordinal_nll(logits: ArrayLike, labels: ArrayLike) -> Array:
     return _ordinal_nll(logits, labels)
 
 
-def _out_of_order(before: AnyArray, after: AnyArray) -> AnyArray:
-    return (after < before) | ((after == before) & (abs(after) < np.inf))
+def _in_order(before: AnyArray, after: AnyArray) -> AnyArray:
+    return (after > before) | ((after == before) & (abs(after) == np.inf))
 
 
 def _require_increasing(logits: np.ndarray) -> None:
-    wrong = _out_of_order(logits[..., :-1], logits[..., 1:])
+    wrong = ~_in_order(logits[..., :-1], logits[..., 1:]) & ~np.isnan(logits).any(-1, keepdims=True)
     if wrong.any():
         *row, k = (int(i) for i in np.unravel_index(wrong.argmax(), wrong.shape))
         raise ValueError(
@@ -46,7 +46,7 @@ def _require_increasing(logits: np.ndarray) -> None:
 
 def _increases(logits: Array) -> Array:
     def of_rows(z: Array) -> Array:
-        return ~(_out_of_order(z[..., :-1], z[..., 1:]).any(-1) | jnp.isnan(z).any(-1))
+        return jnp.all(_in_order(z[..., :-1], z[..., 1:]), -1)
 
     if not is_sharded(logits, -1):
         return of_rows(logits)
