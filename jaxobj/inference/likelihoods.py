@@ -14,10 +14,13 @@ from jaxobj.inputs.arrays import is_concrete
 from jaxobj.inputs.names import function_name
 from jaxobj.inputs.types import Loss
 from jaxobj.losses.binary import binary_cross_entropy, hinge, multilabel_cross_entropy
+from jaxobj.losses.censored import censored_nll
 from jaxobj.losses.location_scale import gaussian_mixture_nll, gaussian_nll, laplace_nll, student_t_nll
 from jaxobj.losses.log_link import gamma_nll, negative_binomial_nll, poisson_nll
 from jaxobj.losses.multiclass import cross_entropy, joint_nll, multiclass_hinge
+from jaxobj.losses.ordinal import ordinal_nll
 from jaxobj.losses.regression import absolute_error, pinball
+from jaxobj.losses.zero_inflated import ZeroInflated
 
 _KINKED = absolute_error, pinball, laplace_nll, hinge, multiclass_hinge
 _NOT_FOR_A_LIKELIHOOD = {"label_smoothing": 0, "z_loss": 0, "positive_weight": 1}  # options, unless at these values
@@ -54,6 +57,9 @@ _LIKELIHOODS: dict[Any, Information | str | None] = {
     negative_binomial_nll: None,
     gaussian_mixture_nll: None,
     joint_nll: None,
+    censored_nll: None,
+    ordinal_nll: None,
+    ZeroInflated: None,
 }
 
 

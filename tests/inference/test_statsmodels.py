@@ -75,7 +75,6 @@ def errors(found, cov):
 
 
 def assert_errors(result, expected, is_x64):
-    print("ERR", np.abs(np.ravel(result.standard_errors) / expected - 1).max())
     np.testing.assert_allclose(np.ravel(result.standard_errors), expected, rtol=1e-6 if is_x64 else 1e-3)
 
 
