@@ -1,6 +1,9 @@
 """Any model, any loss and an L1/L2 penalty as one pure `(params, batch) -> scalar`."""
 
+from jaxobj.inference.covariance import covariance
+from jaxobj.inference.result import Covariance
 from jaxobj.losses.binary import binary_cross_entropy, binary_focal, hinge, multilabel_cross_entropy
+from jaxobj.losses.censored import censored_nll
 from jaxobj.losses.location_scale import gaussian_crps, gaussian_mixture_nll, gaussian_nll, laplace_nll, student_t_nll
 from jaxobj.losses.log_link import gamma_nll, negative_binomial_nll, poisson_nll, tweedie_deviance
 from jaxobj.losses.multiclass import (
@@ -12,7 +15,9 @@ from jaxobj.losses.multiclass import (
     log_posterior,
     multiclass_hinge,
 )
+from jaxobj.losses.ordinal import ordinal_nll
 from jaxobj.losses.regression import absolute_error, huber, log_cosh, pinball, squared_error
+from jaxobj.losses.zero_inflated import zero_inflated
 from jaxobj.objectives.batch import Batch
 from jaxobj.objectives.objective import Objective, Terms, chunked, objective, penalized
 from jaxobj.penalties.makers import bounds, elastic_net, group_lasso, l1, l2
@@ -30,6 +35,7 @@ from jaxobj.training.solver.minimize import Solution, kkt_residual, minimize
 from jaxobj.training.solver.restarts import Status
 from jaxobj.uncertainty.accuracy import accuracy
 from jaxobj.uncertainty.calibration import calibration_error, gaussian_coverage
+from jaxobj.uncertainty.conformal import conformal_threshold
 from jaxobj.uncertainty.ensembles import (
     Uncertainty,
     classification_uncertainty,
@@ -38,10 +44,14 @@ from jaxobj.uncertainty.ensembles import (
 )
 from jaxobj.uncertainty.entropies import entropy, gaussian_entropy, multilabel_entropy
 from jaxobj.uncertainty.evaluate import Evaluation, evaluate
+from jaxobj.validation.cross_validate import CrossValidation, cross_validate
 
 __all__ = [
+    "STOP",
     "AccumulateState",
     "Batch",
+    "Covariance",
+    "CrossValidation",
     "Evaluation",
     "Fit",
     "LinearHead",
@@ -50,7 +60,6 @@ __all__ = [
     "Path",
     "Penalty",
     "ProximalState",
-    "STOP",
     "Solution",
     "Status",
     "Terms",
@@ -63,9 +72,13 @@ __all__ = [
     "bounds",
     "brier",
     "calibration_error",
+    "censored_nll",
     "chunked",
     "classification_uncertainty",
+    "conformal_threshold",
+    "covariance",
     "cross_entropy",
+    "cross_validate",
     "elastic_net",
     "entropy",
     "evaluate",
@@ -95,6 +108,7 @@ __all__ = [
     "multilabel_uncertainty",
     "negative_binomial_nll",
     "objective",
+    "ordinal_nll",
     "path",
     "penalized",
     "pinball",
@@ -106,5 +120,6 @@ __all__ = [
     "student_t_nll",
     "tweedie_deviance",
     "weights",
+    "zero_inflated",
     "zeroing_strength",
 ]

@@ -72,32 +72,48 @@ def path(
     """
     arguments = objective, params, batch, strengths, tolerance, max_steps, model_kwargs
     require_untraced("path", arguments, "Use jax.vmap over jo.minimize.")
-    posed = Posed(objective, params, batch, model_kwargs)
-    penalty, is_count = posed.objective.penalty, isinstance(strengths, int | np.integer)
-    if not (penalised_leaves(posed) or penalty.functions):
-        raise ValueError("path scales the objective's penalty, but it has none to scale. Give it penalty=jo.l1(1.0).")
-    if is_count and not makes_zeros(penalty):
-        raise ValueError(f"{penalty} makes no zeros, so no strength is the strongest. Pass strengths= as an array.")
-    given = np.ones(require_count("strengths", strengths)) if is_count else _checked(strengths)
-    limits, order, found = checked_limits(tolerance, max_steps), np.argsort(-given, kind="stable"), list[tuple]()
-    with progress_bar(None, len(given), "strength", progress) as bar:
-        if (linear := Linear.of(posed)) is not None:
-            shortcut = LinearWalker(posed, linear, limits, len(given))
-            top = _top(posed, shortcut) if is_count else shortcut.zeroing(float(given.max()) or 1.0)
-            if 0 < top < np.inf or not (is_count or np.isnan(top)):
-                given = top * np.geomspace(1, 0.01, len(given)) if is_count else given
-                found += _counted(shortcut.along(given[order]), bar)
-        if len(found) < len(given):
-            walker = Walker(posed, limits, len(given))
-            if is_count and not found:
-                given = _checked_top(posed, _top(posed, walker)) * np.geomspace(1, 0.01, len(given))
-            found += _counted(walker.along(given[order[len(found) :]]), bar)
+    posed, limits = Posed(objective, params, batch, model_kwargs), checked_limits(tolerance, max_steps)
+    wanted = checked_strengths(posed, strengths)
+    with progress_bar(None, count_of(wanted), "strength", progress) as bar:
+        return as_path(posed, walked(posed, wanted, limits, bar))
+
+
+class Walked(NamedTuple):
+    """A path on the host, with a vector of all the weights for each strength."""
+
+    strengths: np.ndarray
+    w: np.ndarray
+    value: np.ndarray
+    status: np.ndarray
+
+
+def count_of(strengths: int | np.ndarray) -> int:
+    return strengths if isinstance(strengths, int) else len(strengths)
+
+
+def walked(posed: Posed, strengths: int | np.ndarray, limits: tuple, bar: Any) -> Walked:
+    """By the shortcut for a linear model as far as that is certified, and by the general solver from there."""
+    is_count = isinstance(strengths, int)
+    given = np.geomspace(1, 0.01, strengths) if isinstance(strengths, int) else strengths
+    order, found, top = np.argsort(-given, kind="stable"), list[tuple](), 1.0
+    if (linear := Linear.of(posed)) is not None:
+        shortcut = LinearWalker(posed, linear, limits, len(given))
+        zeroing = _top(posed, shortcut) if is_count else shortcut.zeroing(float(given.max()) or 1.0)
+        if 0 < zeroing < np.inf or not (is_count or np.isnan(zeroing)):
+            top = zeroing if is_count else top
+            found += _counted(shortcut.along(top * given[order]), bar)
+    if len(found) < len(given):
+        walker = Walker(posed, limits, len(given))
+        top = _checked_top(posed, _top(posed, walker)) if is_count and not found else top
+        found += _counted(walker.along(top * given[order[len(found) :]]), bar)
     w, value, status = (np.stack(x)[np.argsort(order)] for x in zip(*found, strict=True))
     posed.explain(np.nan if (status == Status.NON_FINITE).any() else 0.0)
-    ordered, value, converged, status = jax.device_put(
-        (given.astype(w.dtype), value, status == Status.CONVERGED, status)
-    )
-    return Path(ordered, _stacked(posed, w), value, converged, status)
+    return Walked((top * given).astype(w.dtype), w, value, status)
+
+
+def as_path(posed: Posed, found: Walked) -> Path:
+    strengths, *rest = jax.device_put((found.strengths, found.value, found.status == Status.CONVERGED, found.status))
+    return Path(strengths, _stacked(posed, found.w), *rest)
 
 
 def _counted(solutions: Iterator[tuple], bar: Any) -> Iterator[tuple]:
@@ -116,7 +132,14 @@ def _checked_top(posed: Posed, top: float) -> float:
     return top
 
 
-def _checked(strengths: ArrayLike) -> np.ndarray:
+def checked_strengths(posed: Posed, strengths: int | ArrayLike) -> int | np.ndarray:
+    penalty = posed.objective.penalty
+    if not (penalised_leaves(posed) or penalty.functions):
+        raise ValueError("A path scales the objective's penalty, but it has none to scale. Give it penalty=jo.l1(1.0).")
+    if isinstance(strengths, int | np.integer):
+        if not makes_zeros(penalty):
+            raise ValueError(f"{penalty} makes no zeros, so no strength is the strongest. Pass strengths= as an array.")
+        return int(require_count("strengths", strengths))
     given = np.asarray(as_array("strengths", list(strengths) if isinstance(strengths, tuple) else strengths), float)
     if given.ndim != 1 or not given.size:
         raise ValueError(

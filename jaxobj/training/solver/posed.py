@@ -1,5 +1,6 @@
 """An objective, its parameters and a batch, traced into programs from which a `Problem` can be built."""
 
+import copy
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -85,6 +86,12 @@ class Posed:
         # Moved once, for all the programs that read it.
         self.cleaned = jax.tree.map(lambda x: _moved(x) if isinstance(x, np.ndarray) else x, self.cleaned)
         self.smooth = on_device(Objective(data, self.objective.penalty.plain, self.objective.scales))
+
+    def reweighted(self, weight: object) -> "Posed":
+        """With this in place of the mask and the weights. It must leave out all that they do."""
+        posed = copy.copy(self)
+        posed.batch, posed.cleaned = (x._replace(mask=None, weight=weight) for x in (self.batch, self.cleaned))
+        return posed
 
     def traced(
         self, fn: Callable[..., Any], like: tuple | None = None, inputs: Others | None = None, *more: Any

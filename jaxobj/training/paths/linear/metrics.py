@@ -30,7 +30,7 @@ def metric_for(columns: Columns, bends: np.ndarray, shrinker: Shrinker, independ
         stiffness = scale * independence
         stiffness[-1] = scale[-1] / 1024
         hessian[np.diag_indices_from(hessian)] += stiffness
-        root = _inverse_root(hessian)
+        root = inverse_root(hessian)
         inverse = root.T @ root
         independence = max(float(np.median((1 / np.diagonal(inverse) - stiffness) / scale)), 1e-4) ** 0.8
         return Metric(lambda x: x @ inverse, stiffness, diagonal, True, independence)
@@ -51,7 +51,7 @@ def metric_for(columns: Columns, bends: np.ndarray, shrinker: Shrinker, independ
     )
 
 
-def _inverse_root(matrix: np.ndarray) -> np.ndarray:
+def inverse_root(matrix: np.ndarray) -> np.ndarray:
     """The inverse of its Cholesky factor, by halves.
 
     NumPy's own inverse is 5 times slower, and SciPy's runs in a second pool of threads that fights with NumPy's.
@@ -59,8 +59,8 @@ def _inverse_root(matrix: np.ndarray) -> np.ndarray:
     if len(matrix) <= 48:
         return np.linalg.inv(np.linalg.cholesky(matrix))
     k, root = len(matrix) // 2, np.zeros_like(matrix)
-    root[:k, :k] = first = _inverse_root(matrix[:k, :k])
+    root[:k, :k] = first = inverse_root(matrix[:k, :k])
     below = matrix[k:, :k] @ first.T
-    root[k:, k:] = second = _inverse_root(matrix[k:, k:] - below @ below.T)
+    root[k:, k:] = second = inverse_root(matrix[k:, k:] - below @ below.T)
     root[k:, :k] = -(second @ below) @ first
     return root

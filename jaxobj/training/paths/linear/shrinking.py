@@ -16,19 +16,16 @@ class Shrinker:
     """Some entries of a flat penalty without centres. An entry at −1 has no penalty."""
 
     def __init__(self, kinds: tuple[Any, ...], index: np.ndarray) -> None:
-        self._kinds, self._ids = [], None
+        self._kinds, self._ids = list[Any](), None
         for kind in kinds:
             neutral = {"strength": 0} | ({"lower": -np.inf, "upper": np.inf} if isinstance(kind, Bounds) else {})
             fields = {name: np.where(index < 0, x, getattr(kind, name)[index]) for name, x in neutral.items()}
             self._kinds.append(dataclasses.replace(kind, **fields))
             if isinstance(kind, GroupLasso):
                 self._ids = np.unique(np.where(index < 0, -1, np.asarray(kind.ids)[index]), return_inverse=True)[1]
-        self.l1: np.ndarray
-        self.l2: np.ndarray
-        self.l1, self.l2 = (
-            sum((x.strength for x in self._kinds if isinstance(x, of)), np.zeros(len(index), kinds[0].strength.dtype))
-            for of in (L1, L2)
-        )
+        zeros = np.zeros(len(index), kinds[0].strength.dtype)
+        self.l1: np.ndarray = sum((np.asarray(x.strength) for x in self._kinds if isinstance(x, L1)), zeros)
+        self.l2: np.ndarray = sum((np.asarray(x.strength) for x in self._kinds if isinstance(x, L2)), zeros)
 
     def _sums(self, x: np.ndarray) -> np.ndarray:
         assert self._ids is not None
