@@ -123,13 +123,13 @@ def covariance(
 
     pull = share * penalty.slope()
     spread_in = functools.partial(spread_of, sums, -pull if kind == "robust" else None, groups)
-    spread, hessian = spread_in(None), sums.bent(losses, np.eye(sums.size))
+    spread, hessian = spread_in(None), sums.hessian(losses)
     diagonal, hessian = np.diagonal(hessian).copy(), hessian + of_prior(np.eye(sums.size))
     if not all(np.isfinite(x).all() for x in jax.tree.leaves((spread, hessian))):
         Posed(objective, params, rows, model_kwargs).explain(np.nan)
         raise ValueError(
             "The objective or its first two derivatives are not finite at these parameters. Look for NaN in the "
-            "targets, for inputs so large that their squares overflow, and for a model that divides by a batch's spread."
+            "targets, for inputs whose squares overflow, and for a model that divides by a batch's spread."
         )
     refusals.require_independent_rows(sums, spread, diagonal)
     if kind != "laplace":
@@ -157,8 +157,5 @@ def covariance(
         )
         if is_coarse or (np.abs(step) > near).any():
             refusals.require_settled(estimates, curvature, step, bent)
-    if kind == "robust":
-        factor = root @ (noise if groups is None else _root(whitened[1]))
-    else:
-        factor = root / np.sqrt(unit)
+    factor = root @ (noise if groups is None else _root(whitened[1])) if kind == "robust" else root / np.sqrt(unit)
     return Covariance(estimates.params, kind, estimates.places, factor, Flat.of(curvature))

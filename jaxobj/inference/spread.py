@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxobj.inference.gram import gram
 from jaxobj.inference.sums import RowSums, Scored, one_behind
 from jaxobj.training.solver.problem import product
 
@@ -43,26 +44,26 @@ def cluster_numbers(clusters: object, count: int, live: np.ndarray) -> np.ndarra
     return np.unique(labels, return_inverse=True)[1]
 
 
-@functools.partial(jax.jit, static_argnames="is_squared")
+@functools.partial(jax.jit, donate_argnames="scores")  # which saves mapping fresh pages for each chunk
 def _summed(
-    scored: Scored, is_new: Array, ids: Array | None, centres: Array, basis: Array | None, is_squared: bool
-) -> tuple[list[Array], list[Array], list[Array]]:
-    """A chunk's part of the `Spread`'s vectors and matrices, and the scores of its first and last cluster."""
-    scores, values, gradient, together = scored
+    scores: Array, rest: tuple[Array, ...], is_new: Array, ids: Array | None, centres: Array, basis: Array | None
+) -> tuple[list[Array], list[tuple[Array, Array]], list[Array]]:
+    """A chunk's part of the `Spread`'s vectors, its centred scores, and the scores of its first and last cluster."""
+    values, gradient, together = rest
     gaps = jnp.abs(scores.sum(0) - gradient), jnp.abs(values).sum(), jnp.abs(values - together).sum()
     vectors = [gradient, jnp.abs(scores).sum(0), *gaps]
 
-    def square(scores: Array, counts: Array, centre: Array) -> list[Array]:
-        centred = jnp.where(counts[:, None], scores - centre[None], 0)
-        centred = centred if basis is None else product(centred, basis)
-        return [centred.sum(0), product(centred.T, centred)]
+    def centred(scores: Array, counts: Array, centre: Array) -> tuple[Array, Array]:
+        rows = jnp.where(counts[:, None], scores - centre[None], 0)
+        rows = rows if basis is None else product(rows, basis)
+        return rows.sum(0), rows
 
     if ids is None:
-        return vectors, square(scores, is_new, centres[0]) if is_squared else [], []
+        return vectors, [centred(scores, is_new, centres[0])], []
     # The clusters at a chunk's ends may go on in its neighbours.
     sums, place = jax.ops.segment_sum(scores, ids, len(ids), indices_are_sorted=True), jnp.arange(len(ids))
-    squares = square(scores, is_new, centres[0]) + square(sums, (place > 0) & (place < ids[-1]), centres[1])
-    return vectors, squares, [sums[0], sums[ids[-1]]]
+    both = [centred(scores, is_new, centres[0]), centred(sums, (place > 0) & (place < ids[-1]), centres[1])]
+    return vectors, both, [sums[0], sums[ids[-1]]]
 
 
 def spread_of(
@@ -80,15 +81,16 @@ def spread_of(
 
     def started(span: slice, is_new: np.ndarray, scored: Scored) -> tuple:
         if labels is None:
-            return (), _summed(scored, is_new, None, *fixed, total is not None)
+            return (), _summed(scored.scores, scored[1:], is_new, None, *fixed)
         first = labels[span][is_new.argmax()]
         ids = np.maximum(labels[span] - first, 0).astype(np.int32)
-        return dict.fromkeys([first, labels[span][-1]]), _summed(scored, is_new, ids, *fixed, True)
+        return dict.fromkeys([first, labels[span][-1]]), _summed(scored.scores, scored[1:], is_new, ids, *fixed)
 
     found: list[Any] = []
     edges: dict[int, np.ndarray] = {}
     chunks = sums.scores(None if order is None else sums.stream.live[order])
-    for ends, (vectors, squares, at_ends) in one_behind(started(*chunk) for chunk in chunks):
+    for ends, (vectors, scores, at_ends) in one_behind(started(*chunk) for chunk in chunks):
+        squares = [] if total is None else [x for added, rows in scores for x in (added, gram(rows))]
         found = found or [np.zeros(x.shape) for x in vectors + squares]
         for so_far, x in zip(found, vectors + squares, strict=True):
             so_far += np.asarray(x)

@@ -1,7 +1,6 @@
 """An objective as a sum over rows: each row's score, and the curvature of all of them, from streamed chunks."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,53 +11,25 @@ from jax import Array
 
 from jaxobj.inference.estimates import Estimates
 from jaxobj.inference.footprint import BUDGET, Footprint
+from jaxobj.inference.gram import gram
+from jaxobj.inference.held import Held
+from jaxobj.inference.rank_one import has_rank_one_rows, hessian_roots
 from jaxobj.inference.stream import Stream, as_batch_of
-from jaxobj.inputs.trees import Others
 from jaxobj.inputs.types import Loss
 from jaxobj.objectives.batch import Batch
-from jaxobj.objectives.model_loss import ModelLoss
 from jaxobj.objectives.objective import Objective, model_loss_of
 from jaxobj.objectives.parts import Parts
-from jaxobj.reduction.linear_head import with_logits
 from jaxobj.tracing.compiling import compiled
 from jaxobj.tracing.programs import trace
 from jaxobj.training.solver.flat import joined
 from jaxobj.training.solver.posed import OnVector
 
-_MOST_ROWS = 4096  # that are added in the working precision, before float64 takes over
+_MOST_ROWS = 2048  # that are added in the working precision, before float64 takes over
+_LEAST_FOR_ROOTS = 32  # parameters. With fewer, a program of its own for the Hessian does not repay its compiling.
 _ROWS_ALONE = (
     "jo.covariance gives the model a few rows at a time, and each row alone. Put what has a value for each row in the "
     "batch, and not in a keyword, a closure or a loss's options, and let the model take any number of rows."
 )
-
-
-class _Held(NamedTuple):
-    """All that a chunk's losses depend on, besides the chunk and the selected arrays."""
-
-    data: ModelLoss
-    params: Others
-    batch: Others
-    kwargs: dict[str, Any]
-
-    def keywords(self) -> dict[str, Any]:
-        return jax.tree.map(lambda x: x, self.kwargs)  # a copy, whose NNX streams the model may draw from
-
-    def entries(self, floats: list[Array], chunk: list[Any]) -> list[Array]:
-        functions = [[loss] for loss in self.data.parts.losses]
-        params, batch = self.params.combine(floats), as_batch_of(self.batch, chunk)
-        return [x for (x,) in self.data.entries(functions, params, batch, self.keywords())]
-
-    def values(self, floats: list[Array], chunk: list[Any], factors: Array) -> Array:
-        """Each row's part of the objective."""
-        rows = [x.sum(tuple(range(1, x.ndim))) for x in self.entries(floats, chunk)]
-        return functools.reduce(jnp.add, [factors[k].astype(x.dtype) * x for k, x in enumerate(rows)])
-
-    def gradient(self, floats: list[Array], chunk: list[Any], factors: Array, is_new: Array) -> tuple[list, Array]:
-        def total(floats: list[Array]) -> tuple[Array, Array]:
-            values = self.values(floats, chunk, factors)
-            return jnp.where(is_new, values, 0).sum(), values
-
-        return jax.grad(total, has_aux=True)(floats)
 
 
 class Scored(NamedTuple):
@@ -70,7 +41,7 @@ class Scored(NamedTuple):
     together: Array  # their values then
 
 
-def _scored(held: _Held, floats: list[Array], chunk: list[Any], factors: Array, is_new: Array) -> Scored:
+def _scored(held: Held, floats: list[Array], chunk: list[Any], factors: Array, is_new: Array) -> Scored:
     def alone(row: list[Any], is_new: Array) -> tuple[Array, Array]:
         score, value = held.gradient(floats, jax.tree.map(lambda x: x[None], row), factors, is_new[None])
         return joined(score), value[0]
@@ -80,7 +51,7 @@ def _scored(held: _Held, floats: list[Array], chunk: list[Any], factors: Array, 
     return Scored(scores, jnp.where(is_new, values, 0), joined(gradient), jnp.where(is_new, together, 0))
 
 
-def _bent(held: _Held, floats: list[Array], chunk: list[Any], factors: Array, is_new: Array, along: list) -> Array:
+def _bent(held: Held, floats: list[Array], chunk: list[Any], factors: Array, is_new: Array, along: list) -> Array:
     bend = jax.linearize(lambda floats: held.gradient(floats, chunk, factors, is_new)[0], floats)[1]
     return jax.vmap(lambda x: joined(bend(x)))(along)
 
@@ -98,7 +69,7 @@ class RowSums:
     def __init__(self, objective: Objective, estimates: Estimates, batch: Batch, kwargs: dict[str, Any]) -> None:
         data = dataclasses.replace(model_loss_of(objective, "covariance"), chunk_size=None)
         self.estimates, self.stream = estimates, Stream(batch, data.parts)
-        self.held = _Held(data, estimates.others, self.stream.others, kwargs)
+        self.held = Held(data, estimates.others, self.stream.others, kwargs)
         self.count, self.size = len(self.stream.live), len(estimates.vector)
         shapes, width = self._survey()
         totals, scales = self.stream.weight_totals(shapes), np.array(objective.scales or [1.0], np.float64)
@@ -121,8 +92,7 @@ class RowSums:
             def linear(floats: list[Array], chunk: list[Any], sizes: list[Footprint] = sizes) -> list[Array]:
                 def predict(floats: list[Array]) -> Any:
                     inputs = as_batch_of(held.batch, chunk).inputs
-                    output = held.data.model(held.params.combine(floats), inputs, **held.keywords())
-                    return with_logits(output[0] if held.data.has_aux else output)
+                    return held.prediction(held.params.combine(floats), inputs, **held.keywords())
 
                 entries = held.entries(floats, chunk)
                 sizes.append(Footprint.of(jax.make_jaxpr(jax.linearize(predict, floats)[1])(floats).jaxpr))
@@ -149,7 +119,7 @@ class RowSums:
         data, like = self.held.data, self.estimates.like
         data = dataclasses.replace(data, loss=Parts(tuple(losses), data.parts.names))
         args = list(like), self.stream.take(self.stream.live[: self.rows]), self.factors, np.ones(self.rows, bool)
-        program = trace(lambda *xs: fn(_Held(data, *xs[:3]), *xs[3:]), *args, *more, fixed=self.held[1:])
+        program = trace(lambda *xs: fn(Held(data, *xs[:3]), *xs[3:]), *args, *more, fixed=self.held[1:])
         return compiled(_run, OnVector.of(program, like))
 
     def scores(self, order: np.ndarray | None = None) -> Iterator[tuple[slice, np.ndarray, Scored]]:
@@ -159,6 +129,17 @@ class RowSums:
         w, factors = jax.device_put((self.estimates.vector.astype(self.estimates.dtype), self.factors))
         for span, chunk, is_new in self.stream.chunks(self.rows, order):
             yield span, is_new, self._programs[_scored](w, chunk, factors, is_new)
+
+    def hessian(self, losses: tuple[Loss, ...]) -> np.ndarray:
+        """That of the sum of the rows' values, under these losses."""
+        row = self.stream.take(self.stream.live[:1])
+        if self.size < _LEAST_FOR_ROOTS or not has_rank_one_rows(self.held, self.estimates.like, row):
+            return self.bent(losses, np.eye(self.size))
+        program, total = self._compiled(hessian_roots, losses), np.zeros((self.size, self.size))
+        w, factors = jax.device_put((self.estimates.vector.astype(self.estimates.dtype), self.factors))
+        for roots in one_behind(program(w, x, factors, is_new) for _, x, is_new in self.stream.chunks(self.rows)):
+            total += gram(*roots)
+        return total
 
     def bent(self, losses: tuple[Loss, ...], directions: np.ndarray, at: np.ndarray | None = None) -> np.ndarray:
         """The Hessian of the sum of the rows' values, under these losses, times each column of `directions`."""

@@ -6,17 +6,23 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.optimize
+import scipy.stats
 import statsmodels.api as sm
+from statsmodels.miscmodels.ordinal_model import OrderedModel
+from statsmodels.tools.numdiff import approx_fprime, approx_hess
 
 import jaxobj as jo
+from tests.inference.closed_forms import assert_covariance
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 
 class Fitted(NamedTuple):
-    """`scores` and `hessian` are statsmodels', and `to_ours` is the Jacobian of our parameters in its own."""
+    """`to_ours` is the Jacobian of our parameters in those of statsmodels."""
 
     objective: jo.Objective
     params: object
@@ -28,9 +34,8 @@ class Fitted(NamedTuple):
 
 def table(name, target, columns=None, step=1):
     data = getattr(sm.datasets, name).load_pandas().data[::step]
-    return sm.add_constant(data[columns] if columns else data.drop(columns=target)).to_numpy(float), data[
-        target
-    ].to_numpy()
+    x = data[columns] if columns else data.drop(columns=target)
+    return sm.add_constant(x).to_numpy(float), data[target].to_numpy()
 
 
 def product(w, x):
@@ -65,7 +70,7 @@ def case(name):
     if name == "poisson":
         return fitted(product, jo.poisson_nll, x, y, sm.Poisson, **NEWTON)
     start = sm.NegativeBinomial(y, x).fit(disp=0, maxiter=500).params
-    ours = lambda w: jax.numpy.append(w[:-1], -jax.numpy.log(w[-1]))  # noqa: E731
+    ours = lambda w: jnp.append(w[:-1], -jnp.log(w[-1]))  # noqa: E731
     model = lambda w, x: (x @ w[:-1], w[-1])  # noqa: E731
     return fitted(model, jo.negative_binomial_nll, x, y, sm.NegativeBinomial, ours, start_params=start, **NEWTON)
 
@@ -135,3 +140,39 @@ def test_masks_and_weights(is_x64):
         assert_errors(of(kind="likelihood"), repeated.bse, is_x64)
         assert_errors(of(), robust, is_x64)
         assert_errors(of(clusters=np.where(mask, groups, np.nan)), clustered, is_x64)
+
+
+def test_ordered_classes(x64):
+    x, y = table("anes96", "PID", ["selfLR", "age", "income"], step=4)
+    result = OrderedModel(y, x[:, 1:], distr="logit").fit(method="newton", disp=0)
+
+    def logits(w, x):  # statsmodels holds the first intercept and the logs of the steps.
+        return jnp.cumsum(jnp.append(w[3], jnp.exp(w[4:])))[None] - (x @ w[:3])[:, None]
+
+    objective = jo.objective(logits, jo.ordinal_nll)
+    found = jo.covariance(objective, result.params, (x[:, 1:], y.astype(int)), kind="likelihood")
+    np.testing.assert_allclose(found.standard_errors, result.bse, 1e-4)  # Its Hessian is by differences.
+
+
+def test_extra_zeros(x64):
+    x, y = table("randhie", "mdvis", ["idp", "disea"], step=40)
+    model = sm.ZeroInflatedPoisson(y, x, x[:, :1])
+    w = scipy.optimize.root(model.score, model.fit(disp=0, maxiter=200).params).x
+    objective = jo.objective(lambda w, x: (w[0], x @ w[1:]), jo.zero_inflated(jo.poisson_nll))
+    expected = np.linalg.inv(-approx_fprime(w, model.score, centered=True))
+    assert_covariance(jo.covariance(objective, w, (x, y), kind="likelihood"), expected, 1e-6)
+
+
+def test_censored_times(x64):
+    data = sm.datasets.heart.load_pandas().data
+    x, y, died = sm.add_constant(data.age).to_numpy(), np.log(data.survival.to_numpy()), data.censors.to_numpy() == 1
+
+    def nll(w):
+        law = scipy.stats.gumbel_l(x @ w[:2], np.exp(w[2]))
+        return -np.where(died, law.logpdf(y), law.logsf(y)).sum()
+
+    w = scipy.optimize.minimize(nll, [6.0, 0, 0]).x
+    loss = functools.partial(jo.censored_nll, distribution="gumbel_min")
+    objective = jo.objective(lambda w, x: (x @ w[:2], w[2]), loss)
+    found = jo.covariance(objective, w, (x, (y, np.where(died, y, np.inf))), kind="likelihood")
+    assert_covariance(found, np.linalg.inv(approx_hess(w, nll)))

@@ -1,0 +1,75 @@
+"""A generalised linear model, where a row's Hessian is ±r rᵀ, so the whole takes one symmetric product."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.custom_derivatives import SymbolicZero
+
+from jaxobj.inference.held import Held
+from jaxobj.inference.stream import as_batch_of
+from jaxobj.inputs.arrays import is_floating
+from jaxobj.tracing.programs import trace
+from jaxobj.training.solver.flat import joined
+
+
+def _is_constant(fn: Callable[[list[Array]], Any], floats: list[Array]) -> bool:
+    """Whether JAX knows from the operations alone that the derivative of `fn` is 0."""
+    moves = []
+
+    @jax.custom_jvp
+    def probe(x: Any) -> Any:
+        return x
+
+    @functools.partial(probe.defjvp, symbolic_zeros=True)
+    def _(primals: tuple, tangents: tuple) -> tuple[Any, Any]:
+        moves.extend(not isinstance(x, SymbolicZero) for x in jax.tree.leaves(tangents))
+        return primals[0], tangents[0]
+
+    jax.jvp(lambda floats: probe(fn(floats)), (floats,), (floats,))
+    return not any(moves)
+
+
+def has_rank_one_rows(held: Held, like: Sequence[jax.ShapeDtypeStruct], row: list[Any]) -> bool:
+    """Whether the model gives a row one number, with no second derivative in the selected arrays."""
+    found = []
+
+    def examine(floats: list[Array], row: list[Any]) -> None:
+        def predict(floats: list[Array]) -> Any:
+            return held.prediction(held.params.combine(floats), as_batch_of(held.batch, row).inputs, **held.keywords())
+
+        is_one = is_floating(x := predict(floats)) and x.size == 1
+        found.append(is_one and _is_constant(jax.grad(lambda floats: predict(floats).sum()), floats))
+
+    trace(examine, list(like), row)
+    return found[0]
+
+
+def hessian_roots(
+    held: Held, floats: list[Array], chunk: list[Any], factors: Array, is_new: Array
+) -> tuple[Array, Array]:
+    """Each row's r, and whether its sign is negative."""
+
+    def shifted(row: list[Any], floats: list[Array], shift: Array) -> tuple[Array, Array]:
+        """The row's value when its prediction is shifted, and that prediction."""
+        seen = []
+
+        def model(*args: Any, **kwargs: Any) -> Array:
+            seen.append(held.prediction(*args, **kwargs))
+            return seen[0] + shift.astype(seen[0].dtype)
+
+        data = dataclasses.replace(held.data, model=model, has_aux=False)
+        return held._replace(data=data).values(floats, row, factors)[0], seen[0].sum()
+
+    def alone(row: list[Any], is_new: Array) -> tuple[Array, Array]:
+        row, zero = jax.tree.map(lambda x: x[None], row), jnp.zeros((), factors.dtype)
+        slope = joined(jax.grad(lambda floats: shifted(row, floats, zero)[1])(floats))
+        bend = jax.jacfwd(jax.grad(lambda shift: shifted(row, floats, shift)[0]))(zero)
+        bend = jnp.where(is_new, bend, 0)
+        return jnp.sqrt(jnp.abs(bend)) * slope, bend < 0
+
+    return jax.vmap(alone)(chunk, is_new)
