@@ -56,8 +56,8 @@ class ZeroInflated:
         require_same_order(prediction, counts)
         counts = as_array("counts", counts)
         loss = functools.partial(self.loss, **options)
-        inner = inner if is_concrete(inner) else _held_at_impossible_zeros(loss, inner, counts)
-        return _zero_inflated(logit, loss(inner, counts), counts)
+        held = inner if is_concrete(inner) else _held_at_impossible_zeros(loss, inner, counts)
+        return _zero_inflated(logit, loss(held, counts), counts)
 
     def __repr__(self) -> str:
         return f"zero_inflated({function_name(self.loss)})"

@@ -25,11 +25,12 @@ from jaxobj.sharding import kept
 
 
 class Reliability(NamedTuple):
-    """For each bin of confidence: its total weight, and the mean confidence and accuracy in it."""
+    """For each bin of confidence: its total weight, the mean confidence and accuracy in it, and its effective size."""
 
     weight: Array
     confidence: Array
     accuracy: Array
+    rows: Array  # (Σ w)²/Σ w²: as many rows of equal weight would give the accuracy as surely
 
 
 @labelled()
@@ -74,7 +75,12 @@ def reliability(
         _sum_by_bin(x, confidence, weights, require_count("bins", bins))
         for x in (jnp.ones_like(confidence), confidence, correct)
     )
-    return Reliability(count, weighted_mean(stated, count), weighted_mean(found, count))
+    rows = count
+    if weights is not None and weights.dtype != bool:
+        relative = jnp.asarray(weights / jnp.where(weights.any(), weights.max(), 1))  # whose squares stay in range
+        first, second = (_sum_by_bin(jnp.ones_like(confidence), confidence, w, bins) for w in (relative, relative**2))
+        rows = jnp.maximum(first * weighted_mean(first, second), count > 0)
+    return Reliability(count, weighted_mean(stated, count), weighted_mean(found, count), rows)
 
 
 def calibration_error(

@@ -37,7 +37,7 @@ def conformal_threshold(scores: ArrayLike, *, level: ArrayLike = 0.95, mask: Arr
     if np.ndim(level):
         raise ValueError(f"level has shape {np.shape(level)}, but must be a scalar. For several, use jax.vmap.")
     _LEVEL.require("level", level, advice=" For 95%, pass 0.95.")
-    weights = np.True_ if weights is None else leading(lined_up(weights, np.shape(scores)), np.ndim(scores))
+    weights = np.array(True) if weights is None else leading(lined_up(weights, np.shape(scores)), np.ndim(scores))
     return _threshold(scores, weights, *_as_fraction(level), _LEVEL.contains(level))
 
 
