@@ -64,7 +64,7 @@ def _entries(covariance: Estimates) -> list[np.ndarray]:
     for k, leaf in enumerate(leaves_of(params)):
         if (is_floating(leaf.value) or isinstance(leaf.value, float)) and np.any(errors.get(leaf.path, 0)):
             value, error = (np.asarray(x, float) for x in (leaf.value, errors[leaf.path]))
-            name = path_of(unboxed(leaf))
+            name = path_of(unboxed(leaf)) or "params"
             names = np.array([f"{name}{list(index) if index else ''}" for index in np.ndindex(value.shape)], object)
             found.append((value.ravel(), error.ravel(), np.full(value.size, k), names))
     if not found:
