@@ -38,6 +38,7 @@ SUITES = {
         head.head,
         solvers.solvers,
         paths.paths,
+        paths.cross_validation,
         inference.inference,
         first_calls.first_calls,
         importing.importing,

@@ -19,13 +19,17 @@ def main(file: str) -> None:
     y, groups = np.array(y), np.arange(0, x.shape[1], group_size)
     # adelie halves the squared error.
     strengths = np.array(strengths) / (1 if is_logistic else 2)
-    for _ in sys.stdin:
+    for task in sys.stdin:
         start = time.perf_counter()
         glm = (ad.glm.binomial if is_logistic else ad.glm.gaussian)(y)
         options = dict(groups=groups, penalty=np.ones(len(groups)), early_exit=False, progress_bar=False)
-        state = ad.grpnet(x, glm, lmda_path=strengths, **options)
+        if task == "folds\n":
+            ad.cv_grpnet(x, glm, min_ratio=0.01, lmda_path_size=len(strengths), n_folds=10, seed=0, **options)
+        else:
+            state = ad.grpnet(x, glm, lmda_path=strengths, **options)
         seconds = time.perf_counter() - start
-        np.savez(file, w=state.betas.toarray(), b=state.intercepts)
+        if task != "folds\n":
+            np.savez(file, w=state.betas.toarray(), b=state.intercepts)
         print(seconds, flush=True)
 
 

@@ -39,7 +39,7 @@ def _checked_losses(losses: tuple[Loss, ...], kind: str, clusters: object, prior
     if kind != "laplace" and prior:
         raise ValueError(f'prior= is for kind="laplace". For kind="{kind}", fit with jo.l2 in the objective.')
     for loss in losses:
-        require_smooth(loss)
+        require_smooth(loss, "a Hessian says nothing of the errors. Use a smooth loss, or refit on resampled rows.")
         if kind != "robust":
             require_likelihood(loss, kind)
     return tuple(without_shifts(x, with_fisher_information(x) if kind == "laplace" else x) for x in losses)

@@ -73,12 +73,9 @@ def _opened(loss: Any) -> tuple[Any, dict[str, Any]]:
     return loss if inspect.isfunction(loss) else type(loss), {}
 
 
-def require_smooth(loss: Loss) -> None:
+def require_smooth(loss: Loss, consequence: str) -> None:
     if _opened(loss)[0] in _KINKED:
-        raise ValueError(
-            f"{function_name(loss)} has a kink, where all of its curvature lies, so a Hessian says nothing of the "
-            "errors. Use a smooth loss, such as huber or log_cosh, or refit on resampled rows."
-        )
+        raise ValueError(f"{function_name(loss)} has a kink, where all of its curvature lies, so {consequence}")
 
 
 def require_likelihood(loss: Loss, kind: str) -> None:

@@ -25,11 +25,11 @@ class Spread(NamedTuple):
     by_cluster: np.ndarray | None = None
 
 
-def cluster_numbers(clusters: object, count: int, live: np.ndarray) -> np.ndarray:
+def cluster_numbers(clusters: object, count: int, live: np.ndarray, name: str = "clusters") -> np.ndarray:
     """A number from 0 for each live row, from labels of any type."""
     labels = np.asarray(clusters)
     if labels.shape != (count,):
-        raise ValueError(f"clusters has shape {labels.shape}, but needs one label for each of the {count} rows.")
+        raise ValueError(f"{name} has shape {labels.shape}, but needs one label for each of the {count} rows.")
     labels = labels[live]
     try:
         is_missing = labels != labels
@@ -38,9 +38,9 @@ def cluster_numbers(clusters: object, count: int, live: np.ndarray) -> np.ndarra
             is_missing |= np.array([x is None for x in labels])
             labels = np.array([seen.setdefault(x, len(seen)) for x in labels])
     except TypeError:  # pandas's NA has no truth value, and a list has no hash.
-        raise ValueError("clusters must hold a number or a string for each live row, and none missing.") from None
+        raise ValueError(f"{name} must hold a number or a string for each live row, and none missing.") from None
     if is_missing.any():
-        raise ValueError(f"clusters has no label in row {live[is_missing.argmax()]}. Give it one, or mask the row.")
+        raise ValueError(f"{name} has no label in row {live[is_missing.argmax()]}. Give it one, or mask the row.")
     return np.unique(labels, return_inverse=True)[1]
 
 

@@ -63,7 +63,7 @@ def cross_validate(
     >>> ridge = jo.objective(lambda w, x: x @ w, jo.squared_error, penalty=jo.l2(1.0), reduction="sum")
     >>> batch = np.ones((3, 1)), np.array([1.0, 2.0, 3.0])
     >>> cross_validate(ridge, np.zeros(1), batch, strengths=[2.0, 0.0], folds="leave-one-out")
-    CrossValidation(best=0, one_se=0, least mean 1.5 ± 0.75)
+    CrossValidation(best=0, one_se=2, least mean 1.5 ± 0.75)
     """
     given = unpacked(model_loss_of(objective, "cross_validate").unpack, batch)
     arguments = objective, params, given, strengths, folds, key, tolerance, max_steps, model_kwargs
@@ -92,7 +92,9 @@ def cross_validate(
     k = int(order[np.nanargmin(mean[order])])
     one_se, path = whole.strengths[mean <= mean[k] + error[k]].max(), as_path(posed, whole)
     best = jax.tree.map(lambda x: x[k] if isinstance(x, Array) else x, path.params)
-    return CrossValidation._make([path.strengths, *jax.device_put((mean, error, whole.strengths[k], one_se)), best, path])
+    return CrossValidation._make(
+        [path.strengths, *jax.device_put((mean, error, whole.strengths[k], one_se)), best, path]
+    )
 
 
 def _summarised(held_out: HeldOut, scales: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -101,5 +103,7 @@ def _summarised(held_out: HeldOut, scales: np.ndarray) -> tuple[np.ndarray, np.n
     totals = np.where(weights.any(0), weights.sum(0), np.inf)
     with np.errstate(all="ignore"):
         means = sums.sum(1) / totals
-        spread = [np.square((x - mean * weights) @ (scales / totals)).sum() for x, mean in zip(sums, means, strict=True)]
+        spread = [
+            np.square((x - mean * weights) @ (scales / totals)).sum() for x, mean in zip(sums, means, strict=True)
+        ]
         return means @ scales, np.sqrt(np.array(spread) * count / (count - 1))

@@ -35,7 +35,7 @@ def _live_rows(posed: Posed) -> np.ndarray:
     arrays = jax.tree.leaves((posed.batch.targets, posed.batch.inputs), is_sparse)
     live = np.zeros(next((x.shape[0] for x in arrays if getattr(x, "ndim", 0)), 0), bool)
     for w in _parts(posed).weights(posed.batch):
-        live |= True if w is None else lined_up(np.asarray(w).any(tuple(range(1, np.ndim(w)))), live.shape)
+        live |= True if w is None else lined_up(np.asarray(np.any(w, tuple(range(1, w.ndim)))), live.shape)
     return live
 
 

@@ -1,20 +1,14 @@
-"""Each row's loss after one Newton step toward the fit without it, with the model taken as linear in its weights.
+"""Each row's loss after one Newton step toward the fit without it."""
 
-With J, s and D the row's Jacobian and its loss's first two derivatives, and K = J H⁻¹ Jᵀ, its outputs move by
-K (I − D K)⁻¹ s. The eigenvalues of D K are its leverages.
-"""
-
-import contextlib
 from typing import Any
 
 import numpy as np
 
-from jaxobj.inference.curvature import Curvature
-from jaxobj.training.paths.linear.metrics import inverse_root
 from jaxobj.training.paths.path import Walked
 from jaxobj.training.solver.restarts import Status
 from jaxobj.validation.folds import HeldOut, totals_at
 from jaxobj.validation.linearised import Linearised, Local
+from jaxobj.validation.newton import newton_steps
 from jaxobj.validation.penalty_model import PenaltyModel
 
 MOST_FREE, MOST_ENTRIES = 4000, 5 * 10**8  # in the Hessian's side, and in the rows' derivatives
@@ -28,24 +22,25 @@ def held_out_rows(model: Linearised, whole: Walked, bar: Any) -> HeldOut:
     factors = np.array(posed.objective.scales or [1.0], np.float64)
     factors /= np.where(totals == 0, np.inf, totals) if model.data.reduction == "mean" else 1
     places = np.flatnonzero(free.any(0))
-    probe = (free.any(0) * np.random.default_rng(0).standard_normal(free.shape[1])).astype(whole.w.dtype)
+    probe = np.where(free, np.abs(whole.w), 0).max(0) * np.random.default_rng(0).standard_normal(free.shape[1], "f")
     shifts = np.zeros((len(free), model.count, *model.outputs.shape), model.outputs.dtype)
     local = model.local(whole.w, shifts, factors, probe)
     _require_plain_rows(Local(*(x[is_solved] for x in local)), sums[is_solved], posed.eps)
 
     # If the outputs move alike along a random direction at every strength, one Jacobian serves them all.
-    is_linear = np.allclose(local.moves, local.moves[:1], 64 * posed.eps, 0)
-    shared = model.jacobian(whole.w[0], places) if is_linear else None
+    moves = local.moves[some := is_solved.argmax()]
+    is_linear = np.allclose(local.moves[is_solved], moves, 0, 64 * posed.eps * np.abs(moves).max(0))
+    shared = model.jacobian(whole.w[some], places) if is_linear else None
     # A step that holds the zeros still means little once a row all but decides a weight.
     least_gap = 1e-7 if penalty.free.all() and is_linear else 1e-2
     is_trusted = np.zeros(len(free), bool)
-    for k in np.flatnonzero(is_solved):
+    for k in np.flatnonzero(is_solved).tolist():
         jacobian = model.jacobian(whole.w[k], np.flatnonzero(free[k])) if shared is None else shared[free[k, places]]
         strength, rows = float(whole.strengths[k]), (local.first[k], local.second[k])
         of_penalty = strength * penalty.slope[k, free[k]].astype(np.float64), strength * penalty.hessian(k)
-        with np.errstate(all="ignore"), contextlib.suppress(np.linalg.LinAlgError):
-            shifts[k], gap = _steps(jacobian, *(x.astype(np.float64) for x in rows), *of_penalty, posed.eps)
-            is_trusted[k] = gap > least_gap
+        with np.errstate(all="ignore"):
+            shifts[k], gap = newton_steps(jacobian, *rows, *of_penalty, posed.eps)
+        is_trusted[k] = gap > least_gap
         bar.update()
     held_out = model.local(whole.w, shifts, factors, probe).sums.astype(np.float64)
     held_out[~is_trusted] = np.nan
@@ -72,42 +67,3 @@ def _require_plain_rows(local: Local, sums: np.ndarray, eps: float) -> None:
         )
     if local.first.any() and not local.second.any():
         raise ValueError("The loss has no curvature in any row, so leave-one-out has no Newton step. Use folds=10.")
-
-
-def _steps(
-    jacobian: np.ndarray, first: np.ndarray, second: np.ndarray, slope: np.ndarray, bend: np.ndarray, eps: float
-) -> tuple[np.ndarray, float]:
-    """How each row's outputs move without it, and about 1 less the largest leverage."""
-    (count, width), jacobian = first.shape, jacobian.reshape(len(jacobian), first.size).astype(np.float64)
-    gradient = jacobian @ first.ravel() + slope
-    if bend.ndim == 1 and (is_held := bend > 0).sum() > first.size + 1:
-        # Under a ridge only inner products count, and fewer weights can have the same ones.
-        scaled = np.column_stack([jacobian[is_held], gradient[is_held]]) / np.sqrt(bend[is_held, None])
-        values, vectors = np.linalg.eigh(scaled.T @ scaled)
-        fewer = (vectors * np.sqrt(np.maximum(values, 0))).T
-        jacobian, gradient = np.vstack([jacobian[~is_held], fewer[:, :-1]]), np.r_[gradient[~is_held], fewer[:, -1]]
-        bend = np.r_[bend[~is_held], np.ones(len(fewer))]
-    bent = np.einsum("mnd,nde->mne", jacobian.reshape(-1, count, width), second).reshape(jacobian.shape)
-    # Rounding in a row's one curvature leaves a flat direction flat, but not so in a matrix of them.
-    noise = eps if width > 1 else max(64 * eps**2, float(np.finfo(float).eps))
-    root = _root(bent @ jacobian.T + (np.diag(bend) if bend.ndim == 1 else bend), noise)
-    whitened = np.matmul(root, jacobian, out=bent).reshape(-1, count, width)
-    spread = np.einsum("mnd,mne->nde", whitened, whitened)
-    drift = -np.tensordot(root @ gradient, whitened, 1)[..., None]  # what the solver left of the way to the minimum
-    rest = np.eye(width) - second @ spread
-    gains = np.linalg.inv(rest) if width > 1 else 1 / rest
-    steps = drift + spread @ gains @ (first[..., None] + second @ drift)
-    gaps = 1 / np.trace(gains, axis1=1, axis2=2)
-    return steps[..., 0], float(gaps.min())
-
-
-def _root(hessian: np.ndarray, eps: float) -> np.ndarray:
-    """R with RᵀR the inverse, or the pseudo-inverse where some directions are flat."""
-    with contextlib.suppress(np.linalg.LinAlgError):
-        root = inverse_root(hessian)
-        if (np.square(root).sum(0) * np.diagonal(hessian)).max(initial=0) * 1e3 * eps < 1:
-            return root
-    curvature = Curvature(hessian, eps)
-    if curvature.falling.size:
-        raise np.linalg.LinAlgError("The linearised objective has no minimum.")
-    return curvature.root.T

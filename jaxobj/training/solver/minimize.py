@@ -47,7 +47,7 @@ class Solution(NamedTuple, Generic[Params]):
         return f"Solution({ends}, steps={np.max(self.steps)})"
 
 
-def named_statuses(status: Array) -> str:
+def named_statuses(status: Array | np.ndarray) -> str:
     found = zip(*np.unique(np.asarray(status), return_counts=True), strict=True)
     return ", ".join((f"{count} " if np.ndim(status) else "") + Status(code).name for code, count in found)
 
