@@ -16,6 +16,10 @@ from jaxobj.losses.location_scale import inverse_root, scaled
 from jaxobj.numerics.intervals import Interval, Surprise, gaussian_interval, gumbel_min_interval, logistic_interval
 from jaxobj.numerics.tails import ENDLESS
 
+_FROM_EVENTS = (
+    "For values y that are exact where `observed` and otherwise lower bounds, pass (y, np.where(observed, y, np.inf))."
+)
+
 
 def censored_nll(
     prediction: tuple[ArrayLike, ArrayLike],
@@ -39,8 +43,7 @@ def censored_nll(
     if not isinstance(target, tuple) or len(target) != 2:
         size = f" of {len(target)}" if isinstance(target, tuple) else ""
         raise TypeError(
-            f"The target must be a tuple (lower, upper), but is a {type(target).__name__}{size}. For values y that "
-            "are exact where `observed` and otherwise lower bounds, pass (y, np.where(observed, y, np.inf))."
+            f"The target must be a tuple (lower, upper), but is a {type(target).__name__}{size}. {_FROM_EVENTS}"
         )
     return _KERNELS[distribution](*parts(prediction, "location", "log_scale"), *target)
 
@@ -64,6 +67,8 @@ def _require_intervals(*ends: Numeric) -> None:
 class _Censored(Kernel):
     def value_shape(self, data: list[Numeric]) -> tuple[int, ...]:
         shape = common_shape(self.names, data)
+        if any(jnp.result_type(end) == np.bool_ for end in data[2:]):
+            raise TypeError(f"The target must be (lower, upper), but an end is boolean. {_FROM_EVENTS}")
         if is_concrete(data[2:]):
             _require_intervals(*data[2:])
         return shape

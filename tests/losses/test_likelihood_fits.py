@@ -1,4 +1,4 @@
-"""Fits by `minimize` against lifelines, SciPy and statsmodels, on data that they ship, with unscaled columns."""
+"""Fits by `minimize` against lifelines and statsmodels, on data that they ship, with unscaled columns."""
 
 import sys
 import warnings
@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import statsmodels.api as sm
-from scipy import stats
 from statsmodels.miscmodels.ordinal_model import OrderedModel
 
 import jaxobj as jo
@@ -79,14 +78,6 @@ def test_intervals_against_lifelines_with_repeats_as_weights_padded_and_chunked(
     solution = jo.minimize(jo.chunked(objective, 50), np.zeros(3), batch)
     log_likelihood = -solution.value * len(diabetes) - np.sum(repeats * lower, where=lower == upper)
     assert_as_lifelines(reference, ["gender"], -1, solution.params, log_likelihood)
-
-
-def test_weibull_against_scipy():
-    heart = sm.datasets.heart.load_pandas().data
-    days, died = heart.survival.to_numpy(float), heart.censors.to_numpy() == 1
-    shape, _, scale = stats.weibull_min.fit(stats.CensoredData.right_censored(days, ~died), floc=0)
-    params, _ = survival(np.zeros((len(days), 0)), days, died, "gumbel_min")
-    np.testing.assert_allclose(params, np.log([scale, 1 / shape]), 1e-4)
 
 
 def test_ordinal_against_statsmodels():

@@ -155,6 +155,7 @@ def test_zero_inflated_takes_anyones_loss_with_its_options_and_is_a_value():
         (lambda: jo.censored_nll((0, 0), (0, 1), distribution="weibull"), "gumbel_min.*Weibull"),
         (lambda: jo.censored_nll((0, 0), np.zeros((2, 2))), r"np.where\(observed"),
         (lambda: jo.censored_nll((0, 0), ([0, 5], [1, 1])), r"\(5, 1\) at index \(1,\).*time, event"),
+        (lambda: jax.jit(partial(jo.reduce_loss, jo.censored_nll))((0.0, 0.0), (-1.0, np.True_)), "boolean.*observed"),
         (lambda: jo.censored_nll((0, 0), (-INF, -INF)), "finite where they are equal"),
         (lambda: jo.ordinal_nll(np.zeros((2, 3)), [0, 1]), r"0.0 at index \(0, 0\).*np.arange"),
         (lambda: jo.ordinal_nll([0.0, 1.0], [0, 1]), r"score\[..., None\]"),

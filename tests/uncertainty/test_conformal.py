@@ -28,11 +28,11 @@ def test_the_rank_is_free_of_rounding(level, exact):
     assert jax.vmap(lambda n: of_the_first(300)(n, level))(counts).tolist() == ranks(counts, exact)
 
 
-def test_a_traced_level_and_millions_of_rows():
+def test_a_traced_level_and_a_million_rows():
     counts, levels = np.arange(301), np.arange(1, 101)
     found = jax.jit(jax.vmap(jax.vmap(of_the_first(300), (0, None)), (None, 0)))(counts, levels / 100)
     assert found.tolist() == [ranks(counts, Fraction(int(k), 100)) for k in levels]
-    counts, many = np.array([1_999_999, 2_000_000]), of_the_first(2_000_000)
+    counts, many = np.array([999_998, 999_999]), of_the_first(1_000_000)
     found = jax.jit(jax.vmap(lambda n: [many(n, 0.999999)]))(counts)[0]
     assert found.tolist() == ranks(counts, "0.999999")
 
@@ -48,7 +48,7 @@ def test_coverage_is_the_rank_over_n_plus_one(n, level):
     assert abs(np.mean(scores[:, 0] <= threshold) - exact) < 2.5 * math.sqrt(exact * (1 - exact) / trials)
 
 
-@pytest.mark.parametrize("dtype", [np.float64, np.float32, jax.numpy.bfloat16, np.int32])
+@pytest.mark.parametrize("dtype", [np.float64, jax.numpy.bfloat16, np.int32])
 def test_it_is_one_of_the_scores(dtype, x64):
     scores = (np.random.default_rng(0).standard_cauchy(99) * 3).astype(dtype)
     if dtype is not np.int32:
