@@ -12,7 +12,7 @@ from jax import Array
 from jax.scipy.linalg import solve_triangular
 
 from jaxobj.penalties.kinds import L1
-from jaxobj.training.solver.lanes import choose
+from jaxobj.training.solver.lanes import choose, qr
 from jaxobj.training.solver.problem import Point, Problem, product
 
 LARGEST = 256  # parameters, since the work of a step is their number squared
@@ -58,7 +58,7 @@ def _least_in_hull(vectors: Array) -> Array:
         enters = is_level & (jnp.arange(count) == along.argmin()) & ((weights > 0).sum() < most)
         chosen = jnp.argsort(~((weights > 0) | enters))[:most]
         is_used = ((weights > 0) | enters)[chosen]
-        q, r = jnp.linalg.qr(jnp.where(is_used[:, None], lifted[chosen], 0).T)
+        q, r = qr(jnp.where(is_used[:, None], lifted[chosen], 0).T)
         r = jnp.where(is_used[None], r, jnp.eye(most, dtype=r.dtype))
         aim = solve_triangular(r, jnp.where(is_used, q[-1], 0))
         aim = jnp.zeros_like(weights).at[chosen].set(aim / aim.sum())

@@ -28,3 +28,9 @@ def choose(condition: Array, a: Any, b: Any) -> Any:
 def when(needed: Array, fn: Callable[[], Any], otherwise: Any) -> Any:
     """`fn()` where it is needed, which is not run at all if it is needed nowhere."""
     return jax.lax.cond(in_any_lane(needed), lambda: choose(needed, fn(), otherwise), lambda: otherwise)
+
+
+# One matrix at a time. On a CPU a batch waits for threads of XLA's pool, and hangs if sharding has taken them all.
+eigh = jax.custom_batching.sequential_vmap(lambda x: jnp.linalg.eigh(x))
+qr = jax.custom_batching.sequential_vmap(lambda x: jnp.linalg.qr(x))
+thin_svd = jax.custom_batching.sequential_vmap(lambda x: jnp.linalg.svd(x, full_matrices=False))

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from jaxobj.training.solver.descent import PASS, vanishing
-from jaxobj.training.solver.lanes import when
+from jaxobj.training.solver.lanes import eigh, qr, thin_svd, when
 from jaxobj.training.solver.problem import PROBES, Point, Problem, product
 
 DENSE = 64  # The Hessian is whole for up to this many weights that the penalty does not vouch for.
@@ -66,7 +66,7 @@ def _basis(wanted: Array, count: Array, hints: Array) -> Array:
     def spanned() -> Array:
         vectors = jnp.where(wanted[None], hints[: len(rows)], 0)
         vectors = jnp.nan_to_num(vectors / jnp.linalg.norm(vectors, axis=1, keepdims=True), posinf=0, neginf=0)
-        q, r = jnp.linalg.qr(vectors.T)
+        q, r = qr(vectors.T)
         is_new = jnp.abs(jnp.diagonal(r)) > jnp.finfo(r.dtype).eps ** 0.5
         return jnp.pad(jnp.where(is_new[:, None], q.T, 0), ((0, len(rows) - len(vectors)), (0, 0)))
 
@@ -84,7 +84,7 @@ def _spectrum(problem: Problem, w: Array, basis: Array, scale: Array) -> tuple[A
     hessian = jax.lax.fori_loop(jnp.int32(0), blocks, block, jnp.zeros((len(basis),) * 2, w.dtype))
     # The filling is set far below, so that none of it mixes into a flat direction.
     largest = jnp.maximum(jnp.abs(hessian).sum(1).max(), 1e-3)
-    values, mixes = jnp.linalg.eigh(hessian - jnp.diag(jnp.where(is_real, 0, 2 * largest)))
+    values, mixes = eigh(hessian - jnp.diag(jnp.where(is_real, 0, 2 * largest)))
     is_real = ~(values < -1.5 * largest)
     values = jnp.where(is_real, values, 0)
     is_resolved = jnp.abs(values) > _RESOLVED * problem.eps * jnp.abs(values).max()
@@ -175,7 +175,7 @@ def hides_nothing(rows: Callable[[Array], Array], w: Array, spectrum: Spectrum, 
         return jnp.pad(slopes * signs, (0, -slopes.size % width)).reshape(-1, width).sum(0)
 
     slopes = jax.lax.map(sketched, spectrum.directions, batch_size=PROBES)
-    mixes, sizes, _ = jnp.linalg.svd(jnp.where(spectrum.is_real[:, None], slopes, 0), full_matrices=False)
+    mixes, sizes, _ = thin_svd(jnp.where(spectrum.is_real[:, None], slopes, 0))
     changes_rows = sizes > 2 * PASS * eps * sizes[0]
     steps = jnp.where(changes_rows, product(spectrum.slopes, mixes) * sizes[0] / sizes, 0)
     gain = (steps * steps).sum() / (2 * jnp.abs(spectrum.values).max())
