@@ -16,10 +16,14 @@ def binary_cross_entropy(
 ) -> Array:
     """−w·y log p − (1 − y) log(1 − p), the Bernoulli negative log-likelihood.
 
-    Labels are in [0, 1], with the shape of the logits. Smoothing by ε makes them y(1 − ε) + ε/2. The
-    positive weight w is a scalar, or one per label on the last axis.
+    Args:
+        logits, labels: z and y, of one shape, with p = 1/(1 + e^−z) and y in [0, 1].
+        label_smoothing: ε, in [0, 1], which makes the labels y(1 − ε) + ε/2.
+        positive_weight: w, at least 0. A scalar, or one per label on the last axis.
 
-    >>> round(float(binary_cross_entropy(0.0, True)), 4)
+    Returns: a loss for each entry, in that shape.
+
+    >>> round(float(jo.binary_cross_entropy(0.0, True)), 4)
     0.6931
     """
     return _binary_cross_entropy(logits, labels, label_smoothing=label_smoothing, positive_weight=positive_weight)
@@ -47,7 +51,13 @@ def multilabel_cross_entropy(
 
     To mask single labels, use `binary_cross_entropy`, which keeps that axis.
 
-    >>> round(float(multilabel_cross_entropy([0.0, 0.0], [1, 0])), 4)
+    Args:
+        logits, labels: of shape (..., labels), with the labels in [0, 1].
+        label_smoothing, positive_weight: as in `binary_cross_entropy`.
+
+    Returns: a loss for each set, of shape (...).
+
+    >>> round(float(jo.multilabel_cross_entropy([0.0, 0.0], [1, 0])), 4)
     1.3863
     """
     return sum_over_labels(
@@ -66,9 +76,14 @@ def binary_focal(
 ) -> Array:
     """Cross-entropy × (1 − p_true)^γ, which turns down easy examples. p_true = y·p + (1 − y)(1 − p).
 
-    Labels are in [0, 1]. With α, positives count α and negatives 1 − α.
+    Args:
+        logits, labels: z and y, of one shape, with p = 1/(1 + e^−z) and y in [0, 1].
+        gamma: γ, at least 0.
+        alpha: α, in [0, 1]. If it is given, positives count α and negatives 1 − α.
 
-    >>> round(float(binary_focal(0.0, 1)), 4)
+    Returns: a loss for each entry, in that shape.
+
+    >>> round(float(jo.binary_focal(0.0, 1)), 4)
     0.1733
     """
     return _binary_focal(logits, labels, gamma=gamma, **({} if alpha is None else {"alpha": alpha}))
@@ -91,9 +106,13 @@ def _binary_focal(logits: Array, labels: Array, *, gamma: Array, alpha: Array | 
 def hinge(scores: ArrayLike, labels: ArrayLike, *, margin: ArrayLike = 1.0) -> Array:
     """max(0, margin − t·s), the loss of a support vector machine.
 
-    t is +1 for label 1, and −1 for label 0 or −1.
+    Args:
+        scores, labels: s and its label, of one shape. t is +1 for label 1, and −1 for label 0 or −1.
+        margin: at least 0.
 
-    >>> float(hinge(3.0, 0))
+    Returns: a loss for each entry, in that shape.
+
+    >>> float(jo.hinge(3.0, 0))
     4.0
     """
     return _hinge(scores, labels, margin=margin)

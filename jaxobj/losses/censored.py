@@ -27,12 +27,18 @@ def censored_nll(
     *,
     distribution: Literal["gaussian", "logistic", "gumbel_min"] = "gaussian",
 ) -> Array:
-    """−log P(lower < y ≤ upper), for a prediction `(location, log_scale)` and a target `(lower, upper)`.
+    """−log P(lower < y ≤ upper), for a value that is known only to lie between two ends.
 
-    Equal ends give the density, and an open end is −inf or inf. On log times, the three distributions are the
-    log-normal, log-logistic and Weibull survival models, less the Jacobian: log t for each exact time.
+    Args:
+        prediction: the tuple `(location, log_scale)`.
+        target: the tuple `(lower, upper)`, with all four parts of one shape. Equal ends give the density, and an
+            open end is −inf or inf.
+        distribution: "gaussian", "logistic" or "gumbel_min". On log times these are the log-normal, log-logistic
+            and Weibull survival models, less the Jacobian: log t for each exact time.
 
-    >>> censored_nll((0.0, 0.0), ([0.0, 0.0], [0.0, np.inf])).round(3)
+    Returns: a loss for each entry, in that shape.
+
+    >>> jo.censored_nll((0.0, 0.0), ([0.0, 0.0], [0.0, np.inf])).round(3)
     Array([0.919, 0.693], dtype=float32)
     """
     if not isinstance(distribution, str) or distribution not in _KERNELS:

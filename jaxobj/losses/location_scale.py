@@ -31,9 +31,15 @@ def scaled(x: Array, root: Array) -> Array:
 
 
 def gaussian_nll(prediction: tuple[ArrayLike, ArrayLike], target: ArrayLike) -> Array:
-    """u²/2 + log σ + ½ log 2π, for a prediction `(mean, log_scale)`. With σ fixed it is least squares.
+    """u²/2 + log σ + ½ log 2π. With σ fixed it is least squares.
 
-    >>> round(float(gaussian_nll((1.0, 0.0), 0.0)), 4)
+    Args:
+        prediction: the tuple `(mean, log_scale)`, with σ = exp(log_scale).
+        target: of the same shape as each part, with u = (mean − target)/σ.
+
+    Returns: a loss for each entry, in that shape.
+
+    >>> round(float(jo.gaussian_nll((1.0, 0.0), 0.0)), 4)
     1.4189
     """
     return _gaussian_nll(*parts(prediction, "mean", "log_scale"), target)
@@ -50,9 +56,15 @@ _gaussian_nll = elementwise()(_gaussian)
 
 
 def laplace_nll(prediction: tuple[ArrayLike, ArrayLike], target: ArrayLike) -> Array:
-    """|u| + log σ + log 2, for a prediction `(location, log_scale)`. With σ fixed it is absolute error.
+    """|u| + log σ + log 2. With σ fixed it is absolute error.
 
-    >>> round(float(laplace_nll((1.0, 0.0), 0.0)), 4)
+    Args:
+        prediction: the tuple `(location, log_scale)`, with σ = exp(log_scale).
+        target: of the same shape as each part, with u = (location − target)/σ.
+
+    Returns: a loss for each entry, in that shape.
+
+    >>> round(float(jo.laplace_nll((1.0, 0.0), 0.0)), 4)
     1.6931
     """
     return _laplace_nll(*parts(prediction, "location", "log_scale"), target)
@@ -66,11 +78,16 @@ def _laplace_nll(location: Array, log_scale: Array, target: Array) -> tuple[Arra
 
 
 def student_t_nll(prediction: tuple[ArrayLike, ArrayLike], target: ArrayLike, *, df: ArrayLike) -> Array:
-    """(ν + 1)/2 · log(1 + u²/ν) + log σ + log(√ν B(ν/2, ½)), for a prediction `(location, log_scale)`.
+    """(ν + 1)/2 · log(1 + u²/ν) + log σ + log(√ν B(ν/2, ½)), whose heavy tails discount outliers.
 
-    ν = `df` is above 0. It may be learned, and inf gives the Gaussian.
+    Args:
+        prediction: the tuple `(location, log_scale)`, with σ = exp(log_scale).
+        target: of the same shape as each part, with u = (location − target)/σ.
+        df: ν, above 0. It may be learned, and inf gives the Gaussian.
 
-    >>> round(float(student_t_nll((1.0, 0.0), 0.0, df=1)), 4)
+    Returns: a loss for each entry, in that shape.
+
+    >>> round(float(jo.student_t_nll((1.0, 0.0), 0.0, df=1)), 4)
     1.8379
     """
     return _student_t_nll(*parts(prediction, "location", "log_scale"), target, df=df)
@@ -96,11 +113,17 @@ def _student_t_nll(location: Array, log_scale: Array, target: Array, *, df: Arra
 
 
 def gaussian_crps(prediction: tuple[ArrayLike, ArrayLike], target: ArrayLike) -> Array:
-    """σ(u(2Φ(u) − 1) + 2φ(u) − 1/√π), for a prediction `(mean, log_scale)`.
+    """σ(u(2Φ(u) − 1) + 2φ(u) − 1/√π), the continuous ranked probability score of a Gaussian.
 
-    The continuous ranked probability score is proper, in the target's units, and linear in outliers.
+    It is a proper score, in the target's units, and linear in outliers.
 
-    >>> round(float(gaussian_crps((0.0, 0.0), 0.0)), 4)
+    Args:
+        prediction: the tuple `(mean, log_scale)`, with σ = exp(log_scale).
+        target: of the same shape as each part, with u = (mean − target)/σ.
+
+    Returns: a loss for each entry, in that shape.
+
+    >>> round(float(jo.gaussian_crps((0.0, 0.0), 0.0)), 4)
     0.2337
     """
     return _gaussian_crps(*parts(prediction, "mean", "log_scale"), target)
@@ -116,11 +139,15 @@ def _gaussian_crps(mean: Array, log_scale: Array, target: Array) -> tuple[Array,
 
 
 def gaussian_mixture_nll(prediction: tuple[ArrayLike, ArrayLike, ArrayLike], target: ArrayLike) -> Array:
-    """−log Σ softmax(logits)_k N(target; mean_k, σ_k), for a prediction `(logits, means, log_scales)`.
+    """−log Σ softmax(logits)_k N(target; mean_k, σ_k), over K components.
 
-    Components are on the last axis, and the target has one axis fewer. A logit of −inf removes its component.
+    Args:
+        prediction: the tuple `(logits, means, log_scales)`, each (..., K). A logit of −inf removes its component.
+        target: of shape (...).
 
-    >>> round(float(gaussian_mixture_nll(([0.0, 0.0], [-1.0, 1.0], 0.0), 0.0)), 4)
+    Returns: a loss for each target, of shape (...).
+
+    >>> round(float(jo.gaussian_mixture_nll(([0.0, 0.0], [-1.0, 1.0], 0.0), 0.0)), 4)
     1.4189
     """
     return _gaussian_mixture_nll(*parts(prediction, "logits", "means", "log_scales"), target)

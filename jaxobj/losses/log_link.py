@@ -42,11 +42,15 @@ def _against_count(log_mean: Array, y: Array) -> tuple[Array, Array, Array]:
 
 
 def poisson_nll(log_rate: ArrayLike, counts: ArrayLike) -> Array:
-    """μ − y log μ + log y!, where μ = exp(log_rate).
+    """μ − y log μ + log y!, the Poisson negative log-likelihood.
 
-    Counts are at least 0, and need not be whole. For an exposure t, pass `log_rate + log(t)`.
+    Args:
+        log_rate: log μ. For an exposure t, pass `log_rate + log(t)`.
+        counts: y, of the same shape. They are at least 0, and need not be whole.
 
-    >>> round(float(poisson_nll(math.log(1e6), 1e6)), 3)
+    Returns: a loss for each entry, in that shape.
+
+    >>> round(float(jo.poisson_nll(np.log(1e6), 1e6)), 3)
     7.827
     """
     return _poisson_nll(log_rate, counts)
@@ -60,11 +64,15 @@ def _poisson_nll(log_rate: Array, counts: Array) -> tuple[Array, ...]:
 
 
 def gamma_nll(prediction: tuple[ArrayLike, ArrayLike], target: ArrayLike) -> Array:
-    """c·y/μ − c log(c·y/μ) + log y + log Γ(c), for a prediction `(log_mean, log_concentration)`.
+    """c·y/μ − c log(c·y/μ) + log y + log Γ(c), for amounts of variance μ²/c.
 
-    The variance is μ²/c. Targets are above 0.
+    Args:
+        prediction: the tuple `(log_mean, log_concentration)`, or log μ and log c.
+        target: y, above 0, of the same shape as each part.
 
-    >>> round(float(gamma_nll((0.0, 0.0), 2.0)), 4)
+    Returns: a loss for each entry, in that shape.
+
+    >>> round(float(jo.gamma_nll((0.0, 0.0), 2.0)), 4)
     2.0
     """
     return _gamma_nll(*parts(prediction, "log_mean", "log_concentration"), target)
@@ -85,11 +93,15 @@ def _gamma_nll(log_mean: Array, log_concentration: Array, target: Array) -> tupl
 
 
 def negative_binomial_nll(prediction: tuple[ArrayLike, ArrayLike], counts: ArrayLike) -> Array:
-    """−log[Γ(y + c)/(Γ(c) y!) · c^c μ^y/(c + μ)^(c + y)], for a prediction `(log_mean, log_concentration)`.
+    """−log[Γ(y + c)/(Γ(c) y!) · c^c μ^y/(c + μ)^(c + y)], for counts of variance μ + μ²/c.
 
-    The variance is μ + μ²/c, so c = inf gives the Poisson. Counts are at least 0.
+    Args:
+        prediction: the tuple `(log_mean, log_concentration)`, or log μ and log c. c = inf gives the Poisson.
+        counts: y, at least 0, of the same shape as each part.
 
-    >>> round(float(negative_binomial_nll((0.0, 0.0), 1)), 4)
+    Returns: a loss for each entry, in that shape.
+
+    >>> round(float(jo.negative_binomial_nll((0.0, 0.0), 1)), 4)
     1.3863
     """
     return _negative_binomial_nll(*parts(prediction, "log_mean", "log_concentration"), counts)
@@ -131,10 +143,15 @@ def _tweedie_support(target: Any, power: Any) -> Any:
 def tweedie_deviance(log_mean: ArrayLike, target: ArrayLike, *, power: ArrayLike) -> Array:
     """2[y^(2−p)/((1 − p)(2 − p)) − y·μ^(1−p)/(1 − p) + μ^(2−p)/(2 − p)], and its limits at p = 1 and 2.
 
-    This is the unit deviance for variance ∝ μ^p. The power p is at most 0 (any target), in [1, 2) (targets
-    at least 0), or at least 2 (targets above 0).
+    This is the unit deviance for variance ∝ μ^p.
 
-    >>> float(tweedie_deviance(0.0, 0.0, power=1.5))
+    Args:
+        log_mean, target: log μ and y, of one shape.
+        power: p. It is at most 0 (for any y), in [1, 2) (for y at least 0), or at least 2 (for y above 0).
+
+    Returns: a loss for each entry, in that shape.
+
+    >>> float(jo.tweedie_deviance(0.0, 0.0, power=1.5))
     4.0
     """
     if isinstance(power, float) and power == 1.5:

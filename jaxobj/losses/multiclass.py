@@ -47,10 +47,17 @@ def cross_entropy(
 ) -> Array:
     """−Σ y_k log p_k, the categorical negative log-likelihood.
 
-    Smoothing moves a share ε of the label evenly onto the classes whose logit is above −inf. `z_loss` adds
-    that multiple of (log Σ e^z)².
+    Args:
+        logits: z, of shape (..., K), with p = softmax(z).
+        labels: class indices of shape (...), or a distribution of shape (..., K).
+        label_smoothing: the share of the label, in [0, 1], to spread evenly over the classes with a logit above −inf.
+        z_loss: adds this multiple of (log Σ e^z)². At least 0.
 
-    >>> f"{cross_entropy([20.0, 0.0], 0):.4e}"
+    Returns: a loss for each row of classes, of shape (...).
+
+    >>> jo.cross_entropy([[0.0, 0.0], [0.0, 2.0]], [0, 1]).round(3)
+    Array([0.693, 0.127], dtype=float32)
+    >>> f"{jo.cross_entropy([20.0, 0.0], 0):.4e}"
     '2.0612e-09'
     """
     return _cross_entropy(logits, labels, label_smoothing=label_smoothing, z_loss=z_loss)
@@ -83,7 +90,14 @@ def _cross_entropy(logits: Array, labels: Array, *, label_smoothing: Array, z_lo
 def focal(logits: ArrayLike, labels: ArrayLike, *, gamma: ArrayLike = 2.0) -> Array:
     """Cross-entropy × (1 − p_true)^γ, which turns down easy examples. p_true = Σ y_k p_k.
 
-    >>> round(float(focal([0.0, 0.0], 1)), 4)
+    Args:
+        logits: z, of shape (..., K), with p = softmax(z).
+        labels: class indices of shape (...), or a distribution of shape (..., K).
+        gamma: γ, at least 0.
+
+    Returns: a loss for each row of classes, of shape (...).
+
+    >>> round(float(jo.focal([0.0, 0.0], 1)), 4)
     0.1733
     """
     return _focal(logits, labels, gamma=gamma)
@@ -106,7 +120,13 @@ def _focal(logits: Array, labels: Array, *, gamma: Array) -> tuple:
 def brier(logits: ArrayLike, labels: ArrayLike) -> Array:
     """Σ (p_k − y_k)², a proper score between 0 and 2.
 
-    >>> float(brier([0.0, 0.0], 1))
+    Args:
+        logits: z, of shape (..., K), with p = softmax(z).
+        labels: class indices of shape (...), or a distribution of shape (..., K).
+
+    Returns: a loss for each row of classes, of shape (...).
+
+    >>> float(jo.brier([0.0, 0.0], 1))
     0.5
     """
     return _brier(logits, labels)
@@ -127,9 +147,15 @@ def _brier(logits: Array, labels: Array) -> tuple:
 def multiclass_hinge(scores: ArrayLike, labels: ArrayLike, *, margin: ArrayLike = 1.0) -> Array:
     """Σ over k ≠ y of max(0, s_k − s_y + margin), the Weston-Watkins loss.
 
-    For a distribution of labels, s_y is Σ y_k s_k, and each class's term counts 1 − y_k.
+    Args:
+        scores: s, of shape (..., K).
+        labels: class indices of shape (...), or a distribution of shape (..., K). Then s_y is Σ y_k s_k, and each
+            class's term counts 1 − y_k.
+        margin: at least 0.
 
-    >>> float(multiclass_hinge([2.0, 1.5, -1.0], 0))
+    Returns: a loss for each row of classes, of shape (...).
+
+    >>> float(jo.multiclass_hinge([2.0, 1.5, -1.0], 0))
     0.5
     """
     return _multiclass_hinge(scores, labels, margin=margin)
@@ -149,9 +175,14 @@ def _multiclass_hinge(scores: Array, labels: Array, *, margin: Array) -> tuple:
 
 
 def kl_divergence_from_logits(logits: ArrayLike, target_logits: ArrayLike) -> Array:
-    """KL(q ‖ p) = Σ q_k log(q_k / p_k), where q = softmax(target_logits). Never negative.
+    """KL(q ‖ p) = Σ q_k log(q_k / p_k), which is never negative.
 
-    >>> round(float(kl_divergence_from_logits([0.0, 0.0], [0.0, -120.0])), 4)
+    Args:
+        logits, target_logits: both of shape (..., K), with p = softmax(logits) and q = softmax(target_logits).
+
+    Returns: a loss for each row of classes, of shape (...).
+
+    >>> round(float(jo.kl_divergence_from_logits([0.0, 0.0], [0.0, -120.0])), 4)
     0.6931
     """
     return _kl_divergence(logits, target_logits)
@@ -170,11 +201,17 @@ def _kl_divergence(logits: Array, target_logits: Array) -> tuple:
 
 
 def joint_nll(log_joint: ArrayLike, labels: ArrayLike) -> Array:
-    """−log p(x, y), the generative criterion, from log p(x, k) for each class k.
+    """−log p(x, y), the generative criterion.
 
     `cross_entropy(log_joint, labels)` is the discriminative criterion, −log p(y | x).
 
-    >>> float(joint_nll([-3.0, -5.0], 1))
+    Args:
+        log_joint: log p(x, k) for each class k, of shape (..., K).
+        labels: class indices of shape (...), or a distribution of shape (..., K).
+
+    Returns: a loss for each row of classes, of shape (...).
+
+    >>> float(jo.joint_nll([-3.0, -5.0], 1))
     5.0
     """
     return _joint_nll(log_joint, labels)
@@ -188,11 +225,15 @@ def _joint_nll(log_joint: Array, labels: Array) -> tuple:
 
 
 def log_posterior(log_likelihood: ArrayLike, log_prior: ArrayLike) -> Array:
-    """Bayes' rule: log p(k | x) from log p(x | k) and log p(k), with classes on the last axis.
+    """Bayes' rule: the log-softmax of a likelihood plus a prior.
 
-    The prior has one entry per class, or the likelihood's shape. It need not be normalised.
+    Args:
+        log_likelihood: log p(x | k), of shape (..., K).
+        log_prior: log p(k), of shape (K,) or (..., K). It need not be normalised.
 
-    >>> jnp.exp(log_posterior([0.0, 0.0], np.log([0.25, 0.75]))).round(2).tolist()
+    Returns: log p(k | x), of shape (..., K).
+
+    >>> jnp.exp(jo.log_posterior([0.0, 0.0], np.log([0.25, 0.75]))).round(2).tolist()
     [0.25, 0.75]
     """
     log_likelihood, log_prior = as_array("log_likelihood", log_likelihood), as_array("log_prior", log_prior)

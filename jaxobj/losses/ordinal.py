@@ -18,12 +18,17 @@ from jaxobj.sharding import is_sharded
 
 
 def ordinal_nll(logits: ArrayLike, labels: ArrayLike) -> Array:
-    """−log(P(y ≤ label) − P(y ≤ label − 1)), from the K − 1 logits of P(y ≤ k) on the last axis.
+    """−log(P(y ≤ label) − P(y ≤ label − 1)), for K ordered classes.
 
-    `intercepts - score[..., None]` gives the proportional-odds model. Each row must increase, though it may start
-    with several −inf or end with several inf, which exclude classes. Labels are from 0 to K − 1.
+    Args:
+        logits: those of P(y ≤ k), of shape (..., K − 1). `intercepts - score[..., None]` gives the proportional-odds
+            model. Each row must increase, though it may start with several −inf or end with several inf, which
+            exclude classes.
+        labels: class indices from 0 to K − 1, of shape (...).
 
-    >>> round(float(ordinal_nll([-1.0, 1.0], 1)), 4)
+    Returns: a loss for each row of classes, of shape (...).
+
+    >>> round(float(jo.ordinal_nll([-1.0, 1.0], 1)), 4)
     0.7719
     """
     return _ordinal_nll(logits, labels)

@@ -12,10 +12,13 @@ from jaxobj.numerics.cpu import log1p_near
 def squared_error(prediction: ArrayLike, target: ArrayLike) -> Array:
     """r², whose minimiser is the mean.
 
-    Prediction and target have one shape, or one is a scalar.
+    Args:
+        prediction, target: of one shape, with r = prediction − target.
 
-    >>> float(squared_error(3.0, 1.0))
-    4.0
+    Returns: a loss for each entry, in that shape.
+
+    >>> jo.squared_error([3.0, 1.0], [1.0, 1.0]).tolist()
+    [4.0, 0.0]
     """
     return _squared_error(prediction, target)
 
@@ -29,7 +32,12 @@ def _squared_error(prediction: Array, target: Array) -> tuple[Array, ...]:
 def absolute_error(prediction: ArrayLike, target: ArrayLike) -> Array:
     """|r|, whose minimiser is the median. Its gradient at r = 0 is 0.
 
-    >>> float(absolute_error(jnp.uint8(10), jnp.uint8(200)))
+    Args:
+        prediction, target: of one shape, with r = prediction − target.
+
+    Returns: a loss for each entry, in that shape.
+
+    >>> float(jo.absolute_error(jnp.uint8(10), jnp.uint8(200)))
     190.0
     """
     return _absolute_error(prediction, target)
@@ -44,9 +52,13 @@ def _absolute_error(prediction: Array, target: Array) -> tuple[Array, ...]:
 def huber(prediction: ArrayLike, target: ArrayLike, *, delta: ArrayLike = 1.0) -> Array:
     """r²/2 where |r| ≤ δ, and δ(|r| − δ/2) beyond: least squares with a bounded pull from outliers.
 
-    δ is at least 0, and may be inf.
+    Args:
+        prediction, target: of one shape, with r = prediction − target.
+        delta: δ, at least 0. It may be inf.
 
-    >>> float(huber(3.0, 0.0))
+    Returns: a loss for each entry, in that shape.
+
+    >>> float(jo.huber(3.0, 0.0))
     2.5
     """
     return _huber(prediction, target, delta=delta)
@@ -64,7 +76,12 @@ def _huber(prediction: Array, target: Array, *, delta: Array) -> tuple[Array, ..
 def log_cosh(prediction: ArrayLike, target: ArrayLike) -> Array:
     """log cosh r: r²/2 near 0 and |r| − log 2 far from it, smooth throughout.
 
-    >>> f"{log_cosh(1e-4, 0.0):.2e}"
+    Args:
+        prediction, target: of one shape, with r = prediction − target.
+
+    Returns: a loss for each entry, in that shape.
+
+    >>> f"{jo.log_cosh(1e-4, 0.0):.2e}"
     '5.00e-09'
     """
     return _log_cosh(prediction, target)
@@ -82,9 +99,13 @@ def _log_cosh(prediction: Array, target: Array) -> tuple[Array, ...]:
 def pinball(prediction: ArrayLike, target: ArrayLike, *, quantile: ArrayLike = 0.5) -> Array:
     """max(−q·r, (1 − q)·r), whose minimiser is the q-th quantile. Its gradient at r = 0 is 0.
 
-    q is in [0, 1]. An array of quantiles applies along the last axis.
+    Args:
+        prediction, target: of one shape, with r = prediction − target.
+        quantile: q, in [0, 1]. An array of them applies along the last axis.
 
-    >>> float(pinball(0.0, 4.0, quantile=0.75))
+    Returns: a loss for each entry, in that shape.
+
+    >>> float(jo.pinball(0.0, 4.0, quantile=0.75))
     3.0
     """
     return _pinball(prediction, target, quantile=quantile)

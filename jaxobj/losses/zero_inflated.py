@@ -22,12 +22,14 @@ from jaxobj.sharding import kept
 
 
 def zero_inflated(loss: Loss) -> "ZeroInflated":
-    """The loss −log(π·[y = 0] + (1 − π)·p(y)), where `loss` is −log p(y) for counts y.
+    """The loss −log(π·[y = 0] + (1 − π)·p(y)), for counts y with a second source of zeros.
 
-    Its prediction is `(logit of π, the prediction of loss)`. `loss` is `poisson_nll`, `negative_binomial_nll` or
-    your own, which must include its constants.
+    Args:
+        loss: −log p(y). It is `poisson_nll`, `negative_binomial_nll` or your own, which must include its constants.
 
-    >>> round(float(zero_inflated(poisson_nll)((0.0, 0.0), 0)), 4)
+    Returns: a loss whose prediction is `(logit of π, the prediction of loss)`, with the shapes and options of `loss`.
+
+    >>> round(float(jo.zero_inflated(jo.poisson_nll)((0.0, 0.0), 0)), 4)
     0.3799
     """
     if not callable(loss):

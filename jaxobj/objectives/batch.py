@@ -28,9 +28,16 @@ from jaxobj.tracing.compiling import on_device
 
 
 class Batch(NamedTuple):
-    """Inputs (any pytree) and targets, with a mask and weights that line up with the loss's leading axes.
+    """Inputs and targets, with a mask and weights. Without those two, a plain pair will do.
 
-    For several losses the targets are a dict by name, and the mask and the weights may be too.
+    Attributes:
+        inputs: what the model is called on: any pytree, usually with the rows on each array's first axis.
+        targets: what the loss compares the prediction with. For several losses, a dict by name.
+        mask, weight: as in `reduce_loss`. For several losses, each is one array for all, or a dict by name.
+
+    >>> batch = jo.Batch(np.ones(2), np.array([3.0, np.nan]), mask=[True, False])
+    >>> float(jo.objective(lambda w, x: w * x, jo.squared_error)(1.0, batch))
+    4.0
     """
 
     inputs: Any

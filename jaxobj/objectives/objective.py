@@ -26,9 +26,19 @@ from jaxobj.tracing.programs import trace
 
 @extensible
 class Terms(NamedTuple):
-    """The parts of an objective. `weight` is Σ w, and None for an objective made by `penalized`.
+    """The parts of an objective's value, from `Objective.terms`.
 
-    With several losses, `weight` and the unscaled `losses` are dicts by name, and `loss` is the scaled sum.
+    Attributes:
+        loss: the reduced loss, a scalar. With several losses, their scaled sum.
+        penalty: the penalty's value, a scalar.
+        weight: Σ w, or with several losses a dict of them by name. None for an objective made by `penalized`.
+        aux: the model's second result under `has_aux`, or None.
+        losses: with several losses, each one unscaled, by name. Otherwise None.
+
+    >>> ridge = jo.objective(lambda w, x: x @ w, jo.squared_error, penalty=jo.l2(2.0))
+    >>> terms = ridge.terms(np.ones(2), (np.eye(2), np.zeros(2)))
+    >>> float(terms.loss), float(terms.penalty)
+    (1.0, 4.0)
     """
 
     loss: Array
@@ -41,7 +51,19 @@ class Terms(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Objective:
-    """`objective(params, batch, **model_kwargs) -> scalar`. Made by `objective`, `penalized` or `chunked`."""
+    """`objective(params, batch, **model_kwargs) -> scalar`. Made by `objective`, `penalized` or `chunked`.
+
+    Args:
+        params: the model's parameters, as any pytree.
+        batch: `(inputs, targets)`, a `Batch`, or what `unpack` turns into one.
+        **model_kwargs: passed to the model whole.
+
+    Returns: the reduced loss plus the penalty, or with `has_aux` the pair of that and the model's aux.
+
+    >>> line = jo.objective(lambda w, x, shift: w * x + shift, jo.squared_error)
+    >>> float(jax.grad(line)(1.0, (2.0, 0.0), shift=1.0))
+    12.0
+    """
 
     data: ModelLoss | ObjectiveFunction = dataclasses.field(metadata={"static": True})
     penalty: Penalty
@@ -53,7 +75,16 @@ class Objective:
         return (value, terms.aux) if isinstance(self.data, ModelLoss) and self.data.has_aux else value
 
     def terms(self, params: PyTree, batch: object, **model_kwargs: Any) -> Terms:
-        """The reduced loss, the penalty, the total weight and the model's aux, apart."""
+        """The reduced loss, the penalty, the total weight and the model's aux, apart.
+
+        Args:
+            params, batch, **model_kwargs: as for calling the objective.
+
+        Returns: the `Terms`.
+
+        >>> float(jo.objective(lambda w, x: w * x, jo.squared_error).terms(1.0, (np.ones(2), np.zeros(2))).weight)
+        2.0
+        """
         params = in_native_order(params)
         if not isinstance(data := self.data, ModelLoss):
             loss = data(params, batch, **model_kwargs)
@@ -122,17 +153,23 @@ def objective(
     has_aux: bool = False,
     axis_name: Hashable | None = None,
 ) -> Objective:
-    """The reduced loss of `model(params, inputs, **model_kwargs)`, plus a penalty on `params`.
+    """A model's reduced loss plus a penalty, as one function of the parameters and a batch.
 
-    A batch is `(inputs, targets)` or a `Batch`, or anything that `unpack` turns into one. With a dict of losses,
-    the model's output and the targets are dicts under the same names, each loss is reduced by itself, and the value
-    is Σ scale × loss + penalty.
+    Args:
+        model: `model(params, inputs, **model_kwargs) -> prediction`, called on the whole batch.
+        loss: `loss(prediction, target)`, with a value for each entry, or a dict of losses. Then the prediction and
+            the targets are dicts under the same names, and each loss is reduced by itself.
+        scale: for a dict of losses, a scalar by name, 1 by default. The value is Σ scale × loss + penalty.
+        penalty: a `Penalty`, or any function `params -> scalar`.
+        unpack: turns a batch of any form into `(inputs, targets)` or a `Batch`.
+        reduction: "mean" or "sum", as in `reduce_loss`.
+        has_aux: whether the model returns `(prediction, aux)`. The objective then returns `(scalar, aux)`.
+        axis_name: a named axis that the batch is spread over. The value is that of the whole batch, and
+            `jax.lax.pmean(grads, axis_name)` is its gradient.
 
-    With `has_aux`, the model returns `(prediction, aux)` and the objective `(scalar, aux)`. With `axis_name`, the
-    value is that of the whole batch across the axis, and `jax.lax.pmean(grads, axis_name)` is its gradient.
+    Returns: an `Objective`.
 
-    >>> import jaxobj as jo
-    >>> ridge = objective(lambda w, x: x @ w, jo.squared_error, penalty=jo.l2(0.5))
+    >>> ridge = jo.objective(lambda w, x: x @ w, jo.squared_error, penalty=jo.l2(0.5))
     >>> float(ridge(np.ones(2), (np.eye(2), np.zeros(2))))
     2.0
     """
@@ -165,10 +202,15 @@ def _scale(name: str, given: ArrayLike) -> Numeric:
 
 
 def penalized(fn: ObjectiveFunction, penalty: PenaltyFunction | None) -> Objective:
-    """An objective from an existing `(params, batch) -> scalar`, which gets each batch untouched.
+    """An objective from a scalar function that you already have.
 
-    >>> import jaxobj as jo
-    >>> float(penalized(lambda w, batch: w.sum(), jo.l1(1.0))(np.ones(2), None))
+    Args:
+        fn: `fn(params, batch) -> scalar`, which gets each batch untouched, or an `Objective`.
+        penalty: a `Penalty`, or any function `params -> scalar`, to add to it.
+
+    Returns: an `Objective`. That of a plain function has no Σ w, so `chunked`, `accumulate` and `evaluate` refuse it.
+
+    >>> float(jo.penalized(lambda w, batch: w.sum(), jo.l1(1.0))(np.ones(2), None))
     4.0
     """
     if isinstance(fn, Objective):
@@ -224,14 +266,19 @@ def check_batch(objective: Objective, params: PyTree, batch: object, model_kwarg
 
 
 def chunked(objective: Objective, size: int) -> Objective:
-    """The same objective, at most `size` rows at a time, in memory that does not grow with the batch.
+    """The same objective, a few rows at a time, in memory that does not grow with the batch.
 
-    Rows must be independent in the model and the loss. Each chunk gets its own fold of any PRNG key among the
-    keyword arguments.
+    Each chunk gets its own fold of any PRNG key among the keyword arguments.
 
-    >>> import jaxobj as jo
+    Args:
+        objective: from `jo.objective`, without `has_aux`. Rows must be independent in its model and its loss, and
+            on the first axis of every array in the batch.
+        size: the most rows in a chunk.
+
+    Returns: an `Objective` with the same value and derivatives.
+
     >>> whole = jo.objective(lambda w, x: w * x, jo.squared_error)
-    >>> float(chunked(whole, 2)(1.0, (np.arange(5.0), np.zeros(5))))
+    >>> float(jo.chunked(whole, 2)(1.0, (np.arange(5.0), np.zeros(5))))
     6.0
     """
     data = model_loss_of(objective, "chunked")

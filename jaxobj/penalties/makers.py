@@ -31,20 +31,32 @@ def _single(kind: Kind, select: Select, **given: PyTree) -> Penalty:
 def l1(strength: ArrayLike, *, select: Select = weights, factors: PyTree = None, center: PyTree = None) -> Penalty:
     """λ Σ f·|w − center|, which makes exact zeros, or ties with the centre, under `proximal` or `minimize`.
 
-    `select` is a glob on the path, a list of globs, a boolean tree, or a function from the parameters to such a tree.
-    `factors` and `center` are each one value for every selected leaf, or a tree like the parameters with None where
-    a leaf has none. A factor of 0 leaves an entry free, and one of inf holds it at the centre.
+    Args:
+        strength: λ, a scalar of at least 0.
+        select: which arrays to take: a glob on the path, a list of globs, a boolean tree, or a function from the
+            parameters to such a tree.
+        factors: f, 1 by default. 0 leaves an entry free, and inf holds it at the centre. It is one value for every
+            selected leaf, or a tree like the parameters with None where a leaf has none. An array has its leaf's
+            shape, or that rank with axes of length 1.
+        center: 0 by default, and given in the same way.
 
-    >>> float(l1(0.5)({"w": np.array([3.0, -4.0]), "b": np.array([9.0])}))
+    Returns: a `Penalty`.
+
+    >>> float(jo.l1(0.5)({"w": np.array([3.0, -4.0]), "b": np.array([9.0])}))
     3.5
     """
     return _single(L1(as_strength("The l1 strength", strength)), select, factors=factors, center=center)
 
 
 def l2(strength: ArrayLike, *, select: Select = weights, factors: PyTree = None, center: PyTree = None) -> Penalty:
-    """λ Σ f·(w − center)², with no factor of ½. The options are those of `l1`.
+    """λ Σ f·(w − center)², with no factor of ½.
 
-    >>> float(l2(1.0)(np.array([3.0, 4.0])))
+    Args:
+        strength, select, factors, center: as in `l1`.
+
+    Returns: a `Penalty`.
+
+    >>> float(jo.l2(1.0)(np.array([3.0, 4.0])))
     25.0
     """
     return _single(L2(as_strength("The l2 strength", strength)), select, factors=factors, center=center)
@@ -55,7 +67,13 @@ def elastic_net(
 ) -> Penalty:
     """λ₁ Σ f·|w − center| + λ₂ Σ f·(w − center)².
 
-    >>> elastic_net(l1=0.1, l2=0.01)
+    Args:
+        l1, l2: λ₁ and λ₂, scalars of at least 0.
+        select, factors, center: as in `l1`, for both terms.
+
+    Returns: a `Penalty`.
+
+    >>> jo.elastic_net(l1=0.1, l2=0.01)
     l1(0.1) + l2(0.01)
     """
     first, second = L1(as_strength("The l1 strength", l1)), L2(as_strength("The l2 strength", l2))
@@ -75,11 +93,16 @@ def group_lasso(
 ) -> Penalty:
     """λ Σ f·‖w − center‖₂ over groups, which makes whole groups zero.
 
-    With `axis`, the norm is taken along it. For a kernel of shape (inputs, outputs), `axis=1` drops inputs and
-    `axis=0` drops outputs. `groups` instead numbers each index of the first axis from 0, and `factors` then has an
-    entry for each number.
+    Args:
+        strength, select, center: as in `l1`.
+        axis: the axis or axes along which each norm is taken. For a kernel of shape (inputs, outputs), `axis=1`
+            drops inputs and `axis=0` drops outputs.
+        groups: in place of `axis`, a vector with a group number, from 0, for each index of the first axis.
+        factors: f, for each group. With `groups`, it has an entry for each number.
 
-    >>> float(group_lasso(1.0, groups=[0, 0, 1], factors=[1, 2])(np.array([3.0, 4.0, -1.0])))
+    Returns: a `Penalty`.
+
+    >>> float(jo.group_lasso(1.0, groups=[0, 0, 1], factors=[1, 2])(np.array([3.0, 4.0, -1.0])))
     7.0
     """
     if (axis is None) == (groups is None):
@@ -108,10 +131,14 @@ def group_lasso(
 def bounds(lower: PyTree = -np.inf, upper: PyTree = np.inf, *, select: Select = weights) -> Penalty:
     """0 where lower ≤ w ≤ upper and inf elsewhere, which `minimize`, `path`, `fit` and `proximal` keep to.
 
-    Each is one value for every selected leaf, or a tree like the parameters, which selects the leaves that it gives
-    a value.
+    Args:
+        lower, upper: each one value for every selected leaf, or a tree like the parameters, which selects the
+            leaves that it gives a value. An array has its leaf's shape, or that rank with axes of length 1.
+        select: as in `l1`.
 
-    >>> bounds(0.0).prox(np.array([-1.0, 2.0]), 1.0).tolist()
+    Returns: a `Penalty`.
+
+    >>> jo.bounds(0.0).prox(np.array([-1.0, 2.0]), 1.0).tolist()
     [0.0, 2.0]
     """
     ends = {"lower": (lower, -np.inf), "upper": (upper, np.inf)}

@@ -35,7 +35,19 @@ class _Text(str):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Penalty:
-    """A function of a parameter tree. It adds to other penalties and to any `params -> scalar`, and scales with `*`."""
+    """`penalty(params) -> scalar`. Made by `l1`, `l2`, `elastic_net`, `group_lasso` or `bounds`.
+
+    It adds to other penalties and to any `params -> scalar` with `+`, and scales with `*`.
+
+    Args:
+        params: the model's parameters, as any pytree.
+
+    Returns: the penalty's value, a scalar.
+
+    >>> penalty = 2 * jo.l1(0.5) + jo.l2(1.0)
+    >>> float(penalty(np.array([3.0, -4.0])))
+    32.0
+    """
 
     summands: tuple[Summand, ...] = ()
     functions: tuple[PenaltyFunction, ...] = jax.tree.static(default=())
@@ -118,7 +130,17 @@ class Penalty:
         return Placed.of(found, partition_trained(params)[0])
 
     def prox(self, params: Params, step: ArrayLike) -> Params:
-        """The tree x that minimises step · penalty(x) + ‖x − params‖²/2, with exact zeros."""
+        """The proximal map, with exact zeros. A penalty with a plain function in it has none.
+
+        Args:
+            params: the model's parameters.
+            step: a scalar of at least 0.
+
+        Returns: the tree x, like `params`, that minimises step · penalty(x) + ‖x − params‖²/2.
+
+        >>> jo.l1(1.0).prox(np.array([3.0, 0.25]), 0.5).tolist()
+        [2.5, 0.0]
+        """
         if functions := as_penalty(self).functions:
             raise ValueError(
                 f"{function_name(functions[0])} is a plain function, which has no proximal map. Call prox on the "
@@ -134,7 +156,17 @@ class Penalty:
         return others.combine(floats)
 
     def describe(self, params: PyTree) -> str:
-        """A table of the trained arrays in `params`, with the terms that take each."""
+        """Which terms take which arrays.
+
+        Args:
+            params: the model's parameters.
+
+        Returns: a table as text, with a line for each trained array.
+
+        >>> jo.l2(0.1).describe({"w": np.ones((3, 2)), "b": np.ones(2)})
+        b  (2,)    -
+        w  (3, 2)  l2(0.1)
+        """
         penalty, rows = as_penalty(self), []
         taken = [(s, {i for _, places in s.on(params, {}) for i in places}) for s in penalty.summands]
         leaves = list(leaves_of(params))

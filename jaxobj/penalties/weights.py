@@ -17,14 +17,18 @@ _EITHER = {"b", "g", "gamma", "beta", "mean", "var", "log_scale", "log_sigma", "
 
 
 def weights(params: Params) -> Params:
-    """A boolean tree that marks the weights in `params`, and not biases or norms. It serves as an optax `mask=`.
+    """Which arrays are weights, and not biases or norms. It is the default `select=`, and serves as an optax `mask=`.
 
     It goes by a framework's types, and then by a few whole names, such as `kernel`, `w`, `bias` and `b`. Any other
     matrix is a weight, and so is the only array left. Where an array could be either, it raises and shows the
     `select=` to write. `penalty.describe(params)` shows the outcome.
 
-    >>> import numpy as np
-    >>> weights({"w": np.ones(3), "b": np.ones(1), "norm": {"weight": np.ones(3)}})
+    Args:
+        params: the model's parameters, as any pytree.
+
+    Returns: a tree like `params`, with a boolean for each leaf.
+
+    >>> jo.weights({"w": np.ones(3), "b": np.ones(1), "norm": {"weight": np.ones(3)}})
     {'b': False, 'norm': {'weight': False}, 'w': True}
     """
     leaves = list(leaves_of(params))

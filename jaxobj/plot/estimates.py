@@ -29,11 +29,21 @@ class Estimates(Protocol):
 def coefficients(
     covariance: Estimates, *, names: Sequence[str] | None = None, level: float = 0.95, ax: Axes | None = None
 ) -> Axes:
-    """Each estimate with its Gaussian interval of probability `level`. Leaves that were held fixed are left out.
+    """Each estimate with its Gaussian interval. Leaves that were held fixed are left out.
 
-    `names` has one for each estimate, in leaf order. As in `path`, it may instead have one for each entry of the
-    arrays that `jo.weights` takes, or of the only array of that size, and then only those are drawn. Of more than 60
-    estimates, it draws the 60 that are most standard errors from 0.
+    Of more than 60 estimates, it draws the 60 that are most standard errors from 0.
+
+    Args:
+        covariance: a `Covariance`.
+        names: one for each estimate, in leaf order. It may instead have one for each entry of the arrays that
+            `jo.weights` takes, or of the only array of that size, and then only those are drawn.
+        level: the probability of each interval.
+        ax: the axes to draw on, new by default.
+
+    Returns: the axes.
+
+    >>> mean = jo.objective(lambda m, _: m, jo.squared_error)
+    >>> ax = plot.coefficients(jo.covariance(mean, 2.0, (None, np.array([1.0, 2.0, 3.0]))), names=["mean"])
     """
     if not hasattr(covariance, "standard_errors"):
         raise TypeError(f"Pass what jo.covariance returned, not a {type(covariance).__name__}.")

@@ -29,6 +29,15 @@ def reliability(
 
     A bar is Wilson's interval for the bin's accuracy, which keeps its width when every row is right. Entries count
     as independent, and weights as importance.
+
+    Args:
+        logits, labels, bins, mask, weight: as in `calibration_error`.
+        level: the probability of each bar.
+        ax: the axes to draw on, new by default.
+
+    Returns: the axes.
+
+    >>> ax = plot.reliability(np.log([[0.9, 0.1], [0.4, 0.6]]), [0, 1])
     """
     reach, table = half_width(level), calibration.reliability(logits, labels, bins, mask, weight)
     share, confidence, accuracy, rows = (np.asarray(x, float)[np.asarray(table.weight) > 0] for x in table)
@@ -58,11 +67,21 @@ def prediction(
     level: float = 0.95,
     ax: Axes | None = None,
 ) -> Axes:
-    """A predicted mean over x, with Gaussian bands from `regression_uncertainty`, or `bounds` of your own, or both.
+    """A predicted mean over x, with Gaussian bands, or bounds of your own, or both.
 
-    Of the Gaussian bands, which hold `level`, the inner is the aleatoric part, and the hatched one is what the
-    epistemic part adds to it. `bounds` is `(lower, upper)`, or a dict of named pairs. An infinite bound reaches the
-    picture's edge. `data` is a pair of x and y to scatter.
+    Args:
+        x, mean: of shape (points,), in any order.
+        uncertainty: from `regression_uncertainty`, for the Gaussian bands. The inner is the aleatoric part, and
+            the hatched one is what the epistemic part adds to it.
+        bounds: `(lower, upper)`, or a dict of named pairs. An infinite bound reaches the picture's edge.
+        data: a pair of x and y to scatter.
+        level: the probability that the Gaussian bands hold.
+        ax: the axes to draw on, new by default.
+
+    Returns: the axes.
+
+    >>> x = np.linspace(0, 1, 20)
+    >>> ax = plot.prediction(x, x**2, bounds=(x**2 - 0.1, x**2 + 0.1))
     """
     if uncertainty is not None and not hasattr(uncertainty, "aleatoric"):
         raise TypeError(

@@ -27,10 +27,17 @@ def path(
     names: Sequence[str] | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """Coefficients against penalty strength, from a `Path`, or from strengths and a row of `coefficients` for each.
+    """Coefficients against penalty strength. The ten that grow largest are in colour, and named.
 
-    Of a `Path` it draws `coefficients` if they are given, and else the arrays that `jo.weights` takes. The ten that
-    grow largest are in colour, and named.
+    Args:
+        strengths: a `Path`, or a vector of S strengths above 0.
+        coefficients: of shape (S, ...). For a `Path` the default is the arrays that `jo.weights` takes.
+        names: one for each coefficient.
+        ax: the axes to draw on, new by default.
+
+    Returns: the axes.
+
+    >>> ax = plot.path([1.0, 0.1], [[0.0, 0.5], [0.9, 1.4]], names=["age", "dose"])
     """
     if isinstance(strengths, Path):
         if coefficients is None:
@@ -85,6 +92,17 @@ def cross_validation(result: HeldOutCurve, *, ax: Axes | None = None) -> Axes:
     """The held-out loss against penalty strength, with bars of one standard error and both chosen strengths.
 
     A strength with no finite loss leaves a gap, and a cross on the axis. A strength of 0 has its own place there.
+
+    Args:
+        result: a `CrossValidation`.
+        ax: the axes to draw on, new by default.
+
+    Returns: the axes.
+
+    >>> ridge = jo.objective(lambda w, x: x @ w, jo.squared_error, penalty=jo.l2(1.0), reduction="sum")
+    >>> batch = np.ones((3, 1)), np.array([1.0, 2.0, 3.0])
+    >>> found = jo.cross_validate(ridge, np.zeros(1), batch, strengths=[2.0, 0.1], folds="leave-one-out")
+    >>> ax = plot.cross_validation(found)
     """
     if not hasattr(result, "one_se"):
         raise TypeError(f"Pass what jo.cross_validate returned, not a {type(result).__name__}.")

@@ -21,9 +21,18 @@ def losses(
     span: tuple[float, float] = (-4, 4),
     ax: Sequence[Axes] | None = None,
 ) -> Any:
-    """Losses of one number against the prediction, and beside them their gradients. `ax` is a pair of axes.
+    """Losses of one number against the prediction, and beside them their gradients.
 
-    Wrap a loss of several parts, as in `{"Gaussian": lambda mean, y: jo.gaussian_nll((mean, 0.0), y)}`.
+    Args:
+        functions: a loss, a list of them, or a dict by name. Wrap a loss of several parts, as in
+            `{"Gaussian": lambda mean, y: jo.gaussian_nll((mean, 0.0), y)}`.
+        target: the scalar that each loss is given as its target.
+        span: the least and the greatest prediction.
+        ax: a pair of axes to draw on, new by default.
+
+    Returns: the pair of axes.
+
+    >>> values, gradients = plot.losses([jo.squared_error, jo.huber])
     """
     if isinstance(functions, Mapping):
         named = list(functions.items())
@@ -43,7 +52,16 @@ def losses(
 
 
 def history(runs: Fit | ArrayLike | Mapping[str, Fit | ArrayLike], *, ax: Axes | None = None) -> Axes:
-    """The objective at each step, for a result of `fit` or a dict of them. Long runs show means of 300 spans."""
+    """The objective at each step. Long runs show means of 300 spans.
+
+    Args:
+        runs: a `Fit`, a vector with a value for each step, or a dict of those by name.
+        ax: the axes to draw on, new by default.
+
+    Returns: the axes.
+
+    >>> ax = plot.history({"slow": [4.0, 3.0, 2.5], "fast": [4.0, 2.0, 1.0]})
+    """
     ax = ax or new_axes()
     labels: dict[Any, Any] = {}
     named = runs if isinstance(runs, Mapping) else {None: runs}

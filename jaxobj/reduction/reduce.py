@@ -26,12 +26,19 @@ def reduce_loss(
 ) -> Array:
     """Σ w·ℓ / Σ w over the live entries of `loss(prediction, target)`, for our losses and anyone's.
 
-    `mask` and `weight` line up with the loss's leading axes. An entry that is masked or has weight 0 adds
-    nothing to the value or any derivative, whatever it holds, and the mean of no entries is 0. With
-    `reduction="sum"` the result is Σ w·ℓ, and with `"none"` it is w·ℓ for each entry.
+    An entry that is masked or has weight 0 adds nothing to the value or any derivative, whatever it holds.
 
-    >>> import jaxobj as jo
-    >>> float(reduce_loss(jo.squared_error, [3.0, 1.0], [1.0, np.nan], mask=[True, False]))
+    Args:
+        loss: a function `(prediction, target)` with a value ℓ for each entry.
+        prediction, target: as `loss` takes them. A `LinearHead` may stand for logits.
+        mask: true or 1 for the entries that count. It lines up with the leading axes of ℓ, so for ℓ of shape
+            (rows, tokens) it is (rows,) or (rows, tokens).
+        weight: w, finite and at least 0, lined up in the same way.
+        reduction: "mean", "sum" for Σ w·ℓ, or "none" for w·ℓ. The mean of no entries is 0.
+
+    Returns: a scalar, or with "none" an array in the shape of ℓ.
+
+    >>> float(jo.reduce_loss(jo.squared_error, [3.0, 1.0], [1.0, np.nan], mask=[True, False]))
     4.0
     """
     if reduction not in ("mean", "sum", "none"):

@@ -24,8 +24,21 @@ from jaxobj.training.wrappers import require_harmless_callers, require_harmless_
 
 
 class AccumulateState(NamedTuple):
-    pieces: Array  # since the last update
-    gradient: list[Array]  # their weighted sum, in at least float32, for each floating-point parameter
+    """The state of an `accumulate` optimizer.
+
+    Attributes:
+        pieces: how many batches it has held since the last update, a scalar.
+        gradient: their weighted sum, as a list with an array for each floating-point parameter.
+        weight: the sum of their weights, a scalar.
+        inner: the state of the optimizer inside.
+
+    >>> optimizer = jo.accumulate(optax.sgd(1.0), jo.objective(lambda w, x: w * x, jo.squared_error), 2)
+    >>> int(optimizer.init(jnp.zeros(())).pieces)
+    0
+    """
+
+    pieces: Array
+    gradient: list[Array]  # in at least float32
     weight: Array
     inner: optax.OptState
 
@@ -48,12 +61,17 @@ def accumulate(
 ) -> optax.GradientTransformationExtraArgs:
     """`optimizer`, applied once in `steps` calls to the gradient of all those batches together.
 
-    Call `update(grads, state, params, weight=terms.weight)` with the gradient of the whole objective. The
-    updates in between are zero. A sum needs no `weight`. Other keywords reach `optimizer` from the last call.
+    Args:
+        optimizer: an optax optimizer, which may be a `proximal` one.
+        objective: from `jo.objective`. Several means cannot be accumulated, so use `chunked` for those.
+        steps: how many batches make one update.
 
-    >>> import jaxobj as jo
+    Returns: an optax optimizer. Call `update(grads, state, params, weight=terms.weight)` with the gradient of the
+        whole objective. The updates in between are zero. A sum needs no `weight`. Other keywords reach
+        `optimizer` from the last call.
+
     >>> fit_mean = jo.objective(lambda w, x: w * x, jo.squared_error)
-    >>> optimizer, w = accumulate(optax.sgd(1.0), fit_mean, 2), jnp.zeros(())
+    >>> optimizer, w = jo.accumulate(optax.sgd(1.0), fit_mean, 2), jnp.zeros(())
     >>> state = optimizer.init(w)
     >>> for y in jnp.array([4.0]), jnp.zeros(3):
     ...     updates, state = optimizer.update(jax.grad(fit_mean)(w, (1.0, y)), state, w, weight=len(y))

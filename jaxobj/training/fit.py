@@ -23,7 +23,20 @@ class Position(NamedTuple):
 
 @extensible
 class Fit(NamedTuple, Generic[Params]):
-    """`history` holds the objective's value on each step's batch, before that step's update."""
+    """What `fit` returns, and passes to `on_epoch`.
+
+    Attributes:
+        params: in the structure and dtypes that were given.
+        history: of shape (steps,): the objective's value on each step's batch, before that step's update.
+        state, model_state: the optimizer's and the model's.
+        epochs: how many have been run, with those of the fits that this one resumed.
+        position: the rest of what `resume` needs.
+
+    >>> slope = jo.objective(lambda w, x: w * x, jo.squared_error)
+    >>> found = jo.fit(slope, 1.0, (np.ones(4), np.zeros(4)), optax.sgd(0.25), epochs=3)
+    >>> found.history.tolist(), found.epochs
+    ([1.0, 0.25, 0.0625], 3)
+    """
 
     params: Params
     history: np.ndarray
@@ -41,15 +54,34 @@ class Fit(NamedTuple, Generic[Params]):
 
 
 class Signal(enum.Enum):
+    """What `on_epoch` returns to end a run of `fit`. Any other result, True included, lets it go on.
+
+    >>> slope = jo.objective(lambda w, x: w * x, jo.squared_error)
+    >>> jo.fit(slope, 1.0, (np.ones(4), np.zeros(4)), optax.sgd(0.25), epochs=3, on_epoch=lambda _: jo.STOP).epochs
+    1
+    """
+
     STOP = "stop"
 
 
 STOP = Signal.STOP
-"""What `on_epoch` returns to end the run."""
 
 
 class NonFiniteLoss(FloatingPointError):
-    """Raised by `fit`. It carries the `step`, counted from 0, the last good `params`, and the `history` before."""
+    """Raised by `fit` when the loss is NaN or infinite.
+
+    Attributes:
+        step: the step at which that happened, counted from 0.
+        params: the last good parameters.
+        history: the objective's values before that step.
+
+    >>> slope = jo.objective(lambda w, x: w * x, jo.squared_error)
+    >>> try:
+    ...     jo.fit(slope, 1.0, (np.ones(4), np.zeros(4)), optax.sgd(1e30), epochs=3)
+    ... except jo.NonFiniteLoss as error:
+    ...     print(error.step, error.params)
+    1 1.0
+    """
 
     step: int
     params: Any

@@ -27,6 +27,19 @@ from jaxobj.training.wrappers import require_harmless_callers, require_plain_ste
 
 
 class ProximalState(NamedTuple):
+    """The state of a `proximal` optimizer.
+
+    Attributes:
+        step: how many updates there have been, a scalar.
+        subgradient: a tree like the parameters, with the penalty's slope at each weight. At a zero, that is a
+            running average of the negated gradient.
+        inner: the state of the optimizer inside.
+
+    >>> lasso = jo.objective(lambda w, x: w * x, jo.squared_error, penalty=jo.l1(0.5))
+    >>> jo.proximal(optax.sgd(0.1), lasso).init(jnp.array([-2.0])).subgradient.tolist()
+    [-0.5]
+    """
+
     step: Array
     subgradient: ArrayTree  # None for leaves without an L1, a group term or bounds
     inner: optax.OptState
@@ -37,16 +50,19 @@ def proximal(
 ) -> optax.GradientTransformationExtraArgs:
     """`optimizer`, with exact zeros from the objective's L1 and group lasso terms, and within its bounds.
 
-    Give `update` the gradient of the whole objective, and the parameters. Its fixed points are the objective's
-    minimisers. Clipping, schedules and freezing go inside. Only what passes gradients and updates through unchanged
-    may go around it, such as `accumulate` or `optax.apply_if_finite`.
+    Its fixed points are the objective's minimisers. Only what passes gradients and updates through unchanged may go
+    around it, such as `accumulate` or `optax.apply_if_finite`.
 
-    `averaging`, in (0, 1], is the share of each new gradient in the decision to revive a zero weight. By
-    default it falls as 1/√step, which outlasts minibatch noise.
+    Args:
+        optimizer: any first-order optax optimizer, with its clipping, schedules and freezing inside.
+        objective: the `Objective` whose penalty it follows.
+        averaging: in (0, 1], the share of each new gradient in the decision to revive a zero weight. By default
+            it falls as 1/√step, which outlasts minibatch noise.
 
-    >>> import jaxobj as jo
+    Returns: an optax optimizer, whose `update` needs the gradient of the whole objective, and the parameters.
+
     >>> lasso = jo.objective(lambda w, x: w * x, jo.squared_error, penalty=jo.l1(1.0))
-    >>> optimizer, w = proximal(optax.sgd(0.1), lasso), jnp.array([0.05])
+    >>> optimizer, w = jo.proximal(optax.sgd(0.1), lasso), jnp.array([0.05])
     >>> updates, _ = optimizer.update(jax.grad(lasso)(w, (1.0, 0.3)), optimizer.init(w), w)
     >>> optax.apply_updates(w, updates).tolist()
     [0.0]

@@ -10,9 +10,13 @@ from jaxobj.losses.classes import at_label, labelled
 def accuracy(scores: ArrayLike, labels: ArrayLike) -> Array:
     """1 where the label is the first of the highest scores on the last axis, else 0, and NaN if a score is.
 
-    Labels are class indices or a distribution, which gives its share at that class.
+    Args:
+        scores: of shape (..., K).
+        labels: class indices of shape (...), or a distribution of shape (..., K), which gives its share at that class.
 
-    >>> accuracy([[1.0, 3.0], [2.0, 2.0]], [1, 1]).tolist()
+    Returns: a value for each row of classes, of shape (...).
+
+    >>> jo.accuracy([[1.0, 3.0], [2.0, 2.0]], [1, 1]).tolist()
     [1.0, 0.0]
     """
     try:

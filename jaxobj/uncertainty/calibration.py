@@ -93,9 +93,15 @@ def calibration_error(
 ) -> Array:
     """The expected calibration error: |accuracy − confidence| of the top class, averaged over equal-width bins.
 
-    Classes are on the last axis. For one logit z per example, pass `jnp.stack([jnp.zeros_like(z), z], -1)`.
+    Args:
+        logits: of shape (..., K). For one logit z per example, pass `jnp.stack([jnp.zeros_like(z), z], -1)`.
+        labels: class indices of shape (...), or a distribution of shape (..., K).
+        bins: how many bins of confidence divide [0, 1].
+        mask, weight: as in `reduce_loss`.
 
-    >>> round(float(calibration_error(jnp.log(jnp.array([[0.9, 0.1]] * 2)), [0, 1])), 4)
+    Returns: a scalar from 0 to 1.
+
+    >>> round(float(jo.calibration_error(jnp.log(jnp.array([[0.9, 0.1]] * 2)), [0, 1])), 4)
     0.4
     """
     return _calibration_error(*_entries(logits, labels, mask, weight), require_count("bins", bins))
@@ -115,9 +121,17 @@ def gaussian_coverage(
     mask: ArrayLike | None = None,
     weight: ArrayLike | None = None,
 ) -> Array:
-    """The share of targets inside the central interval of probability `level`, for `(mean, log_scale)`.
+    """The share of targets inside a predicted Gaussian's central interval.
 
-    >>> float(gaussian_coverage((jnp.zeros(4), 0.0), jnp.array([0.0, 1.0, 1.9, 2.0])))
+    Args:
+        prediction: the tuple `(mean, log_scale)`.
+        target: of the same shape as each part.
+        level: the interval's probability.
+        mask, weight: as in `reduce_loss`.
+
+    Returns: a scalar, which is near `level` if the scales are right.
+
+    >>> float(jo.gaussian_coverage((jnp.zeros(4), 0.0), jnp.array([0.0, 1.0, 1.9, 2.0])))
     0.75
     """
 

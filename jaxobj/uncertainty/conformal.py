@@ -21,13 +21,17 @@ _TRACED_DENOMINATOR = 10**6  # A float32 tells these steps apart.
 def conformal_threshold(scores: ArrayLike, *, level: ArrayLike = 0.95, mask: ArrayLike | None = None) -> Array:
     """The ⌈(n + 1) × level⌉-th smallest of n live held-out scores: inf if there are too few, and NaN if one is.
 
-    A new score that is exchangeable with them is at most this with probability at least `level`. Any loss serves
-    as the score, on rows that the fit has not seen. `mask` lines up with the leading axes.
+    A new score that is exchangeable with them is at most this with probability at least `level`.
 
-    The rank is found in integers. `level` is read as the nearest fraction with a denominator up to 10⁸, so 0.9 is
-    9/10 exactly. A traced level is rounded up to six decimals.
+    Args:
+        scores: any loss on rows that the fit has not seen, of any shape but a scalar's. Each entry is one score.
+        level: a scalar in (0, 1]. The rank is found in integers, from the nearest fraction with a denominator up
+            to 10⁸, so 0.9 is 9/10 exactly. A traced level is rounded up to six decimals.
+        mask: as in `reduce_loss`.
 
-    >>> float(conformal_threshold(np.arange(1.0, 20.0), level=0.9))
+    Returns: a scalar.
+
+    >>> float(jo.conformal_threshold(np.arange(1.0, 20.0), level=0.9))
     18.0
     """
     require_same_order(scores, mask)

@@ -18,7 +18,16 @@ from jaxobj.uncertainty.entropies import entropy, multilabel_entropy
 
 
 class Uncertainty(NamedTuple):
-    """`total` = `aleatoric` + `epistemic`. More data shrinks only the last."""
+    """An ensemble's uncertainty about each prediction: entropies for classes, and variances for regression.
+
+    Attributes:
+        total: the sum of the other two, which have its shape.
+        aleatoric: the noise that the members agree on.
+        epistemic: their disagreement, which is the only part that more data shrinks.
+
+    >>> jo.regression_uncertainty([[1.0, 5.0], [3.0, 5.0]], 0.0).epistemic.tolist()
+    [1.0, 0.0]
+    """
 
     total: Array
     aleatoric: Array
@@ -41,10 +50,14 @@ def _members(name: str, x: ArrayLike, *axes: str) -> Numeric:
 def classification_uncertainty(logits: ArrayLike) -> Uncertainty:
     """The entropy of the mean prediction, the members' mean entropy, and their difference, in nats.
 
-    `logits` is (members, ..., classes). The difference is found as the mean KL divergence of the members from
-    their mean, so it is never negative.
+    The difference is found as the mean KL divergence of the members from their mean, so it is never negative.
 
-    >>> classification_uncertainty([[9.0, -9.0], [-9.0, 9.0]])
+    Args:
+        logits: of shape (members, ..., K).
+
+    Returns: an `Uncertainty` of those three, each of shape (...).
+
+    >>> jo.classification_uncertainty([[9.0, -9.0], [-9.0, 9.0]])
     Uncertainty(total=0.6931, aleatoric=2.894e-07, epistemic=0.6931)
     """
     return _classification(_members("logits", logits, "members", "classes"))
@@ -71,9 +84,14 @@ def _classification(logits: Array) -> Uncertainty:
 
 
 def multilabel_uncertainty(logits: ArrayLike) -> Uncertainty:
-    """`classification_uncertainty` for independent labels, summed over them. `logits` is (members, ..., labels).
+    """`classification_uncertainty` for independent labels, summed over them.
 
-    >>> multilabel_uncertainty([[0.0], [0.0]])
+    Args:
+        logits: of shape (members, ..., labels).
+
+    Returns: an `Uncertainty` in nats, with fields of shape (...).
+
+    >>> jo.multilabel_uncertainty([[0.0], [0.0]])
     Uncertainty(total=0.6931, aleatoric=0.6931, epistemic=0)
     """
     return _multilabel(_members("logits", logits, "members", "labels"))
@@ -91,9 +109,15 @@ def _multilabel(logits: Array) -> Uncertainty:
 
 
 def regression_uncertainty(means: ArrayLike, log_scales: ArrayLike) -> Uncertainty:
-    """The predictive variance, the members' mean σ², and the variance of their means. Members are on axis 0.
+    """The predictive variance, the members' mean σ², and the variance of their means.
 
-    >>> regression_uncertainty([1e6 - 2, 1e6 + 2], [0.0, 0.0])
+    Args:
+        means: of shape (members, ...).
+        log_scales: log σ, of the same shape or a scalar.
+
+    Returns: an `Uncertainty` of those three, each of shape (...).
+
+    >>> jo.regression_uncertainty([1e6 - 2, 1e6 + 2], [0.0, 0.0])
     Uncertainty(total=5, aleatoric=1, epistemic=4)
     """
     means, log_scales = _members("means", means, "members"), as_array("log_scales", log_scales)

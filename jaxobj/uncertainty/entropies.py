@@ -13,9 +13,14 @@ from jaxobj.numerics.sums import row_sum
 
 
 def entropy(logits: ArrayLike) -> Array:
-    """−Σ p_k log p_k over the last axis, where p = softmax(logits). For probabilities, pass `jnp.log(p)`.
+    """−Σ p_k log p_k, where p = softmax(logits).
 
-    >>> round(float(entropy([0.0, 0.0, -jnp.inf])), 4)
+    Args:
+        logits: of shape (..., K). For probabilities, pass `jnp.log(p)`.
+
+    Returns: the entropy in nats, of shape (...).
+
+    >>> round(float(jo.entropy([0.0, 0.0, -jnp.inf])), 4)
     0.6931
     """
     return _entropy(logits)
@@ -30,9 +35,14 @@ def _entropy(logits: Array) -> tuple[Array, ...]:
 
 
 def multilabel_entropy(logits: ArrayLike) -> Array:
-    """−Σ (p log p + (1 − p) log(1 − p)) over independent labels on the last axis, where p = 1/(1 + e^−z).
+    """−Σ (p log p + (1 − p) log(1 − p)) over independent labels, where p = 1/(1 + e^−z).
 
-    >>> round(float(multilabel_entropy([0.0, 0.0])), 4)
+    Args:
+        logits: z, of shape (..., labels).
+
+    Returns: the entropy in nats, of shape (...).
+
+    >>> round(float(jo.multilabel_entropy([0.0, 0.0])), 4)
     1.3863
     """
     return sum_over_labels(_binary_entropy(logits))
@@ -46,9 +56,14 @@ def _binary_entropy(logits: Array) -> tuple[Array, ...]:
 
 
 def gaussian_entropy(log_scale: ArrayLike) -> Array:
-    """log σ + ½ log 2πe, for each entry.
+    """log σ + ½ log 2πe.
 
-    >>> round(float(gaussian_entropy(0.0)), 4)
+    Args:
+        log_scale: log σ, of any shape.
+
+    Returns: the entropy in nats, in that shape.
+
+    >>> round(float(jo.gaussian_entropy(0.0)), 4)
     1.4189
     """
     return _gaussian_entropy(log_scale)

@@ -28,10 +28,20 @@ from jaxobj.uncertainty.moments import Moments
 
 @extensible
 class Evaluation(NamedTuple):
-    """`rows` counts those with any live entry, and `weight` is Σ w. One row has a standard error of NaN.
+    """What `evaluate` returns.
 
-    `metrics` holds an `Evaluation` for each. With several losses so does `losses`, and `weight` and `metrics` are
-    under the losses' names.
+    Attributes:
+        mean: Σ w·ℓ / Σ w. With several losses, Σ scale × mean.
+        standard_error: that of the mean. It takes rows as independent, and lets the entries within a row, such as
+            a sequence's tokens, be correlated. It is NaN for one row.
+        rows: how many have any live entry.
+        weight: Σ w, or with several losses a dict of them by name.
+        metrics: an `Evaluation` for each metric, or None. With several losses, they are under the losses' names.
+        losses: with several losses, an `Evaluation` for each. Otherwise None.
+
+    >>> classifier = jo.objective(lambda _, scores: scores, jo.cross_entropy)
+    >>> jo.evaluate(classifier, None, (np.eye(2), [0, 0]), metrics={"right": jo.accuracy}).metrics["right"]
+    Evaluation(0.5 ± 0.5, 2 rows)
     """
 
     mean: float
@@ -106,13 +116,18 @@ def evaluate(
 ) -> Evaluation:
     """The mean loss Σ w·ℓ / Σ w over one batch or an iterable of them, without the penalty.
 
-    The standard error takes rows as independent, and lets the entries within a row, such as a sequence's
-    tokens, be correlated. Batches may differ in size, and are streamed in constant memory. `metrics` are more
-    functions of (prediction, target), with a value per example, that are averaged in the same pass.
+    Args:
+        objective: from `jo.objective`.
+        params, **model_kwargs: as for calling the objective.
+        batches: one batch or an iterable of them. They may differ in size, and are streamed in constant memory.
+        metrics: more functions of `(prediction, target)` by name, each with a value per example, to average in the
+            same pass. With several losses, a dict of such dicts under the losses' names.
+        progress: whether to show a bar after two seconds.
 
-    >>> import jaxobj as jo
+    Returns: an `Evaluation`.
+
     >>> error = jo.objective(lambda w, x: w * x, jo.absolute_error)
-    >>> evaluate(error, 0.0, [(np.ones(1), np.array([1.0])), (np.ones(2), np.array([2.0, 3.0]))])
+    >>> jo.evaluate(error, 0.0, [(np.ones(1), np.array([1.0])), (np.ones(2), np.array([2.0, 3.0]))])
     Evaluation(2 ± 0.58, 3 rows)
     """
     data = model_loss_of(objective, "evaluate")

@@ -22,7 +22,22 @@ from jaxobj.validation.linearised import Linearised
 
 
 class CrossValidation(NamedTuple, Generic[Params]):
-    """`mean` and `standard_error` have an entry for each strength, which is NaN where it cannot be trusted."""
+    """What `cross_validate` returns, for S strengths.
+
+    Attributes:
+        strengths: of shape (S,). Each multiplies the objective's penalty.
+        mean, standard_error: of shape (S,): the held-out loss without the penalty, and its error. Both are NaN
+            where they cannot be trusted.
+        best: the strength of the least mean.
+        one_se: the largest strength whose mean is within one standard error of the least.
+        params, path: the fit to all the rows at `best`, and the whole `Path` on them.
+
+    >>> ridge = jo.objective(lambda w, x: x @ w, jo.squared_error, penalty=jo.l2(1.0), reduction="sum")
+    >>> batch = np.ones((3, 1)), np.array([1.0, 2.0, 3.0])
+    >>> found = jo.cross_validate(ridge, np.zeros(1), batch, strengths=[2.0, 0.0], folds="leave-one-out")
+    >>> found.mean.round(2), found.params.round(2)
+    (Array([2.04, 1.5 ], dtype=float32), Array([2.], dtype=float32))
+    """
 
     strengths: Array
     mean: Array
@@ -55,14 +70,18 @@ def cross_validate(
 ) -> CrossValidation[Params]:
     """The held-out loss at each of `path`'s strengths, and the fit to all the rows at the best of them.
 
-    `folds` is a count, among which `key` shuffles the live rows, or a label for each row, or "leave-one-out", which
-    takes one Newton step for each row from the whole fit. `.one_se` is the largest strength whose mean is within one
-    standard error of the least.
+    Args:
+        objective: from `jo.objective`, with a penalty.
+        params, batch, strengths, tolerance, max_steps, progress, **model_kwargs: as in `path`.
+        folds: a count, or a label for each row, or "leave-one-out", which takes one Newton step for each row from
+            the whole fit.
+        key: the PRNG key that shuffles the live rows among a count of folds, `jax.random.key(0)` by default.
 
-    >>> import jaxobj as jo
+    Returns: a `CrossValidation`.
+
     >>> ridge = jo.objective(lambda w, x: x @ w, jo.squared_error, penalty=jo.l2(1.0), reduction="sum")
     >>> batch = np.ones((3, 1)), np.array([1.0, 2.0, 3.0])
-    >>> cross_validate(ridge, np.zeros(1), batch, strengths=[2.0, 0.0], folds="leave-one-out")
+    >>> jo.cross_validate(ridge, np.zeros(1), batch, strengths=[2.0, 0.0], folds="leave-one-out")
     CrossValidation(best=0, one_se=2, least mean 1.5 ± 0.75)
     """
     given = unpacked(model_loss_of(objective, "cross_validate").unpack, batch)

@@ -46,17 +46,25 @@ def fit(
 ) -> Fit[Params]:
     """Train the floating-point arrays in `params` with an optax optimizer, toward the whole data's minimiser.
 
-    `data` is one batch of arrays, or an iterable of batches. Arrays are moved to the device, shuffled by `key`
-    each epoch, and cut into batches of `batch_size` (32 by default), the last one short. PRNG keys
-    in `model_kwargs` are folded with the step number. A non-finite loss raises `NonFiniteLoss`.
+    Args:
+        objective: an `Objective`, or any function `(params, batch) -> scalar`.
+        params: the start, as any pytree or an NNX module.
+        data: one batch of arrays with the rows on their first axis, or an iterable of batches.
+        optimizer: any first-order optax optimizer. For exact zeros, wrap it in `proximal`.
+        epochs: how many passes to make over the data.
+        batch_size: for arrays, the rows in a step, 32 by default. The last batch of an epoch may be short.
+        key: for arrays, the PRNG key that shuffles them each epoch, `jax.random.key(0)` by default.
+        model_kwargs: keywords for the model. PRNG keys among them are folded with the step number.
+        model_state: the first state of a model that is called with `state=`, and whose aux is the next.
+        resume: an earlier `Fit` to go on from, for `epochs` more. Pass its `.params` as `params`.
+        on_epoch: called with the `Fit` so far after each epoch. It may return `STOP`.
+        progress: whether to show a bar after two seconds.
 
-    With `model_state`, the model is called with `state=`, and its aux is the next state. `resume` is an earlier
-    `Fit` to go on from, for `epochs` more. `on_epoch` is called with the `Fit` so far, and may return `STOP`.
+    Returns: a `Fit`. A loss that is not finite raises `NonFiniteLoss`.
 
-    >>> import jax.numpy as jnp, jaxobj as jo
     >>> slope = jo.objective(lambda w, x: w * x, jo.squared_error)
     >>> data = np.ones(100), np.full(100, 3.0)
-    >>> round(float(fit(slope, jnp.zeros(()), data, optax.sgd(0.3), epochs=5).params), 4)
+    >>> round(float(jo.fit(slope, jnp.zeros(()), data, optax.sgd(0.3), epochs=5).params), 4)
     3.0
     """
     objective, epochs, position = penalized(objective, None), require_count("epochs", epochs), position_of(resume)

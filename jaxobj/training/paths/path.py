@@ -26,7 +26,18 @@ from jaxobj.training.solver.restarts import Status
 
 
 class Path(NamedTuple, Generic[Params]):
-    """Each field has an entry for each strength, and so does each array in `params`, on its first axis."""
+    """What `path` returns: a solution for each of S strengths.
+
+    Attributes:
+        strengths: of shape (S,). Each multiplies the objective's penalty.
+        params: a tree like the parameters, each array with a new first axis of length S.
+        value, converged, status: of shape (S,), as in `Solution`.
+
+    >>> lasso = jo.objective(lambda w, x: x @ w, jo.squared_error, penalty=jo.l1(1.0))
+    >>> found = jo.path(lasso, jnp.zeros(2), (jnp.eye(2), jnp.array([2.0, 1.0])), strengths=[1.5, 0.5])
+    >>> (found.params != 0).sum(1).tolist(), found.converged.tolist()
+    ([1, 2], [True, True])
+    """
 
     strengths: Array
     params: Params
@@ -62,12 +73,16 @@ def path(
 ) -> Path[Params]:
     """`minimize` with `s * penalty` for each strength s, so that `penalty=jo.l1(1.0)` gives the Lasso's path.
 
-    `strengths` is an array, which keeps its order, or a count: that many, geometric, from the least that zeroes
-    every penalised weight down to a hundredth of it.
+    Args:
+        objective, params, batch, tolerance, max_steps, **model_kwargs: as in `minimize`.
+        strengths: a vector, which keeps its order, or a count: that many, geometric, from the least that zeroes
+            every penalised weight down to a hundredth of it.
+        progress: whether to show a bar after two seconds.
 
-    >>> import jaxobj as jo
+    Returns: a `Path`.
+
     >>> lasso = jo.objective(lambda w, x: x @ w, jo.squared_error, penalty=jo.l1(1.0))
-    >>> path(lasso, jnp.zeros(2), (jnp.eye(2), jnp.array([2.0, 1.0])), strengths=[1.5, 0.5]).params.round(4).tolist()
+    >>> jo.path(lasso, jnp.zeros(2), (jnp.eye(2), jnp.array([2.0, 1.0])), strengths=[1.5, 0.5]).params.round(4).tolist()
     [[0.5, 0.0], [1.5, 0.5]]
     """
     arguments = objective, params, batch, strengths, tolerance, max_steps, model_kwargs

@@ -66,12 +66,17 @@ def zeroing_strength(objective: Objective, params: PyTree, batch: object, **mode
     """The smallest L1 strength at which every selected weight is zero, or at its centre.
 
     It applies to the leaves that the objective's L1 and group lasso take, or else to `jo.weights`. With several
-    such terms it is the strength of the first, the others keeping their ratio to it. The other parameters, such as
-    an intercept or a weight with a factor of 0, are fitted first. It is NaN if that fit is not finite.
+    such terms it is the strength of the first, the others keeping their ratio to it.
 
-    >>> import jaxobj as jo
+    Args:
+        objective, batch, **model_kwargs: as in `minimize`.
+        params: the start from which the other parameters are fitted first, such as an intercept or a weight with
+            a factor of 0.
+
+    Returns: a scalar, which is NaN if that fit is not finite.
+
     >>> least_squares = jo.objective(lambda w, x: w * x, jo.squared_error)
-    >>> round(float(zeroing_strength(least_squares, jnp.zeros(1), (1.0, 2.0))), 4)
+    >>> round(float(jo.zeroing_strength(least_squares, jnp.zeros(1), (1.0, 2.0))), 4)
     4.0
     """
     objective = penalized(objective, None)
