@@ -59,10 +59,11 @@ def _line(row: Row) -> str:
 
 
 def _summary(rows: list[Row]) -> str:
-    parts = []
-    for name in dict.fromkeys(name for row in rows for name in row.ratios):
-        ratios = [row.ratios[name] for row in rows if name in row.ratios]
-        parts.append(f"{name} {statistics.geometric_mean(ratios):.2f}x (least {min(ratios):.2f}x)")
+    ratios = {"fastest peer": [row.ratios[row.peer] for row in rows]}
+    for row in rows:
+        for name, ratio in row.ratios.items():
+            ratios.setdefault(name, []).append(ratio)
+    parts = [f"{name} {statistics.geometric_mean(x):.2f}x (least {min(x):.2f}x)" for name, x in ratios.items()]
     return f"geometric mean: {', '.join(parts)}"
 
 

@@ -11,12 +11,14 @@ import jaxobj as jo
 from bench import peers
 from bench.timing import OURS, Contender, Row, jitted, race
 
+_REPEATS = 200  # of a tiny case in one scan, so that dispatch does not drown it
 
-def _ways(entry: peers.Entry) -> dict[str, tuple[Callable, Callable]]:
+
+def _ways(entry: peers.Entry, rival: Callable) -> dict[str, tuple[Callable, Callable]]:
     """Pairs of functions of (prediction, target, mask, weight)."""
 
     def peer(p, y):
-        return entry.peer(jax.tree.map(lambda x: x.astype(jnp.float32), p), y)
+        return rival(jax.tree.map(lambda x: x.astype(jnp.float32), p), y)
 
     def reduced(p, y, *_):
         return jo.reduce_loss(entry.ours, p, y)
@@ -52,15 +54,25 @@ def _bfloat16(x):
     return np.where(abs(x) == 1, x / 2, x).astype(jnp.bfloat16)
 
 
+def _contender(fn: Callable, args: tuple, way: str, small: bool) -> Contender:
+    if way == "eager":
+        return Contender(lambda: fn(*args))
+    if not small:
+        return jitted(fn, *args)
+    stacked = jax.tree.map(lambda x: jnp.stack([x] * _REPEATS), args)
+    return jitted(lambda args: jax.lax.map(lambda x: fn(*x), args), stacked)
+
+
 def interfaces(full: bool) -> Iterator[Row]:
     names = peers.ALL if full else ["binary_cross_entropy", "cross_entropy"]
     for name, small in itertools.product(names, (False, True)):
         entry, rng = peers.ALL[name], np.random.default_rng(1)
         shape = [[(1_500_000,), (32,)], [(5_000, 300), (32, 7)]][entry.has_classes][small]
         p, y = entry.data(rng, shape)
-        for way, fns in _ways(entry).items():
+        ways = {rival: _ways(entry, loss) for rival, loss in peers.rivals(name).items()}
+        for way, (ours, _) in ways["jax"].items():
             narrow = jax.tree.map(_bfloat16, p) if way == "bfloat16" else p
             args = jax.device_put((narrow, y, rng.random(shape[0]) < 0.7, rng.random(shape[0], np.float32)))
-            built = [Contender(lambda f=f, a=args: f(*a)) if way == "eager" else jitted(f, *args) for f in fns]
-            contenders = dict(zip((OURS, "jax"), built, strict=True))
+            fns = {OURS: ours} | {rival: pairs[way][1] for rival, pairs in ways.items()}
+            contenders = {who: _contender(fn, args, way, small) for who, fn in fns.items()}
             yield race("interfaces", f"{name} {shape}, {way}", contenders, tolerance=1e-2, rounds=5)

@@ -57,7 +57,10 @@ def _suite(suite: str, entries: dict[str, peers.Entry], full: bool) -> Iterator[
             args = jax.device_put(entry.data(np.random.default_rng(0), shape))
             contenders = {
                 OURS: jitted(jax.value_and_grad(lambda p, y, f=entry.ours: jo.reduce_loss(f, p, y)), *args),
-                "jax": jitted(jax.value_and_grad(lambda p, y, f=entry.peer: f(p, y).mean()), *args),
+                **{
+                    rival: jitted(jax.value_and_grad(lambda p, y, f=f: f(p, y).mean()), *args)
+                    for rival, f in peers.rivals(name).items()
+                },
                 "floor": jitted(_floor, *args, checked=False),
             }
             if entry.torch and load_torch():

@@ -1,4 +1,4 @@
-"""Each loss beside the fastest way to write it in JAX without jaxobj, and in PyTorch where it has one."""
+"""Each loss beside optax or `jax.scipy.stats`, the formula as an expert would write it, and PyTorch."""
 
 import math
 from collections.abc import Callable
@@ -286,3 +286,68 @@ OTHERS = {
 }
 
 ALL = CORE | LIKELIHOODS | OTHERS
+
+
+def _log_softmax_at(z, y):
+    return jax.nn.logsumexp(z, -1) - _at(z, y)[..., 0]
+
+
+def _plain_huber(z, y):
+    clipped = jnp.clip(z - y, -1, 1)
+    return clipped * (z - y - clipped / 2)
+
+
+def _plain_log_cosh(z, y):
+    size = jnp.abs(z - y)
+    return size + jnp.log1p(jnp.exp(-2 * size)) - math.log(2)
+
+
+def _plain_binary(z, y):
+    return jax.nn.softplus(z) - y * z
+
+
+def _plain_binary_focal(z, y):
+    return _plain_binary(z, y) * jnp.square(jax.nn.sigmoid(z) - y)
+
+
+def _plain_kl(z, t):
+    log_q = jax.nn.log_softmax(t)
+    return (jnp.exp(log_q) * (log_q - z)).sum(-1) + jax.nn.logsumexp(z, -1)
+
+
+def _standard(p, y):
+    return (y - p[0]) * jnp.exp(-p[1])
+
+
+def _plain_gamma(p, y):
+    shape, log_y = jnp.exp(p[1]), jnp.log(y)
+    return jax.lax.lgamma(shape) + log_y + shape * (y * jnp.exp(-p[0]) - log_y + p[0] - p[1])
+
+
+def _plain_negative_binomial(p, y):
+    r, lgamma = jnp.exp(p[1]), jax.lax.lgamma
+    return lgamma(r) + lgamma(y + 1) - lgamma(y + r) + (y + r) * jax.nn.softplus(p[0] - p[1]) - y * (p[0] - p[1])
+
+
+# Where an entry's peer is a library's function, the formula written out, which is often faster.
+FORMULAS = {
+    "huber": _plain_huber,
+    "log_cosh": _plain_log_cosh,
+    "binary_cross_entropy": _plain_binary,
+    "binary_focal": _plain_binary_focal,
+    "gaussian_nll": lambda p, y: _standard(p, y) ** 2 / 2 + p[1] + math.log(2 * math.pi) / 2,
+    "cross_entropy": _log_softmax_at,
+    "cross_entropy smoothed": lambda z, y: jax.nn.logsumexp(z, -1) - 0.9 * _at(z, y)[..., 0] - 0.1 * z.mean(-1),
+    "kl_divergence_from_logits": _plain_kl,
+    "laplace_nll": lambda p, y: jnp.abs(_standard(p, y)) + p[1] + math.log(2),
+    "student_t_nll": lambda p, y: 2.5 * jnp.log1p(_standard(p, y) ** 2 / 4) + p[1] + math.log(8 / 3),
+    "poisson_nll": lambda z, y: jnp.exp(z) - y * z + jax.lax.lgamma(y + 1),
+    "gamma_nll": _plain_gamma,
+    "negative_binomial_nll": _plain_negative_binomial,
+    "multilabel_cross_entropy": lambda z, y: _plain_binary(z, y).sum(-1),
+    "cross_entropy soft": lambda z, y: jax.nn.logsumexp(z, -1) - (y * z).sum(-1),
+}
+
+
+def rivals(name: str) -> dict[str, Callable]:
+    return {"jax": ALL[name].peer} | ({"formula": FORMULAS[name]} if name in FORMULAS else {})

@@ -68,7 +68,7 @@ def _burst(run: Callable[[], Any], seconds: float) -> float:
 def race(
     suite: str, case: str, contenders: dict[str, Contender], *, tolerance: float | None = 1e-3, rounds: int = 9
 ) -> Row:
-    """Interleave the contenders, in alternating order. The second is the peer that targets refer to."""
+    """Interleave the contenders, in alternating order. The row's peer is the fastest that is no floor."""
     if tolerance is not None:
         require_agreement(case, contenders, tolerance)
     names = list(contenders)
@@ -76,12 +76,13 @@ def race(
     for i in range(rounds):
         for name in names[::-1] if i % 2 else names:
             times[name].append(_burst(contenders[name].run, 0.025))
+    ratios = {name: float(np.median(np.divide(times[name], times[OURS]))) for name in names[1:]}
     return Row(
         suite,
         case,
-        names[1],
+        min((name for name in ratios if contenders[name].checked), key=ratios.get),
         {name: statistics.median(times[name]) for name in names},
-        {name: float(np.median(np.divide(times[name], times[OURS]))) for name in names[1:]},
+        ratios,
         {name: c.compile_seconds for name, c in contenders.items() if c.compile_seconds is not None},
         {name: c.temporary_bytes for name, c in contenders.items() if c.temporary_bytes is not None},
     )

@@ -9,11 +9,12 @@ from bench.timing import OURS, Contender, race
 from tests.compare import assert_close
 
 
-@pytest.mark.parametrize("entry", peers.ALL.values(), ids=peers.ALL.keys())
-def test_peers_agree(entry):
+@pytest.mark.parametrize("name", peers.ALL)
+def test_peers_agree(name):
+    entry, rivals = peers.ALL[name], peers.rivals(name).values()
     data = entry.data(np.random.default_rng(0), (6, 5))
-    ours, theirs = jax.jit(lambda *data: (entry.ours(*data), entry.peer(*data)))(*data)
-    assert_close(ours, theirs, 1e-4)
+    ours, *theirs = jax.jit(lambda *data: [loss(*data) for loss in (entry.ours, *rivals)])(*data)
+    assert_close([ours] * len(theirs), theirs, 1e-4)
 
 
 def test_disagreement_stops_a_race():

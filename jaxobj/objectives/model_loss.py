@@ -186,7 +186,7 @@ def _shapes_for(count: int, prediction: PyTree) -> PyTree:
 
     def of(x: Any) -> Any:
         if is_head(x):
-            return LinearHead(struct(x.hidden), *jax.tree.map(lambda x: struct(x, False), x[1:]))
+            return jax.tree.map(lambda x: struct(x, False), x)._replace(hidden=struct(x.hidden))
         return struct(x)
 
     return jax.tree.map(of, prediction, is_leaf=is_head)

@@ -13,6 +13,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxobj.inputs.arrays import is_floating, leading, working_dtype
 from jaxobj.inputs.conversion import as_array, as_arrays
+from jaxobj.inputs.domains import require_count
 from jaxobj.inputs.types import AnyArray, ArrayLike, Loss, PyTree
 from jaxobj.numerics.cpu import by_platform, stored
 from jaxobj.reduction.entries import loss_entries
@@ -28,11 +29,18 @@ class LinearHead(NamedTuple):
 
     `hidden` is (..., features), `kernel` is (features, classes) and `bias` is (classes,). Return it from a
     model, or pass it to `reduce_loss`, with any loss that treats each token by itself. It may be a target too.
+    `tile` is the most tokens whose logits one device holds at a time, and by default suits the platform.
+
+    >>> import jaxobj as jo
+    >>> head = LinearHead(jnp.ones((6, 3)), jnp.zeros((3, 4)), tile=2)
+    >>> round(float(jo.reduce_loss(jo.cross_entropy, head, jnp.zeros(6, int))), 4)
+    1.3863
     """
 
     hidden: ArrayLike
     kernel: ArrayLike
     bias: ArrayLike | None = None
+    tile: int | None = None
 
     def logits(self) -> Array:
         """All the logits at once, accumulated in at least float32."""
@@ -43,6 +51,13 @@ class LinearHead(NamedTuple):
         return logits if bias is None else logits + jax.lax.expand_dims(bias.astype(dtype), range(logits.ndim - 1))
 
 
+jax.tree_util.register_pytree_with_keys(  # The tile is a shape, so no transformation may trace it.
+    LinearHead,
+    lambda head: (list(zip(map(jax.tree_util.GetAttrKey, head._fields), head[:3], strict=False)), head.tile),
+    lambda tile, arrays: LinearHead._make([*arrays, tile]),
+)
+
+
 class _Checked(NamedTuple):
     hidden: Array
     kernel: Array
@@ -50,7 +65,7 @@ class _Checked(NamedTuple):
 
 
 def _checked(head: LinearHead) -> _Checked:
-    hidden, kernel, bias = (x if x is None else jnp.asarray(as_array("LinearHead", x)) for x in head)
+    hidden, kernel, bias = (x if x is None else jnp.asarray(as_array("LinearHead", x)) for x in head[:3])
     assert hidden is not None and kernel is not None
     if kernel.ndim != 2 or hidden.shape[-1:] != kernel.shape[:1]:
         raise ValueError(
@@ -85,8 +100,10 @@ def _product_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
 _product.defjvp(_product_jvp, symbolic_zeros=True)
 
 
-def _tile_sizes(hidden: Array, classes: int) -> tuple[int, int]:
+def _tile_sizes(hidden: Array, classes: int, given: list[int]) -> tuple[int, int]:
     """For a CPU and for other platforms: enough tokens for the products to outweigh reading the kernel."""
+    if given:
+        return (min(require_count("tile", x) for x in given) * shard_count(hidden),) * 2
     on_cpu = max(256, min(512, 2 * hidden.shape[1] // 3), 2**21 // classes)
     return on_cpu, max(2048, 2**26 // classes) * shard_count(hidden)
 
@@ -152,7 +169,8 @@ def through_heads(
 
     rows = [flat(jnp.asarray(x)) for x in by_token.values()]
     layers = {i: head[1:] for i, head in heads.items()}
-    on_cpu, elsewhere = _tile_sizes(rows[0], max(head.kernel.shape[1] for head in heads.values()))
+    given = [nodes[i].tile for i in heads if nodes[i].tile is not None]
+    on_cpu, elsewhere = _tile_sizes(rows[0], max(head.kernel.shape[1] for head in heads.values()), given)
 
     def in_tiles(size: int) -> list[_Result]:
         # A second array the size of the kernel is worth its memory only where rounding could reach 1e-5.

@@ -228,3 +228,16 @@ def test_misuse_raises():
     ]:
         with pytest.raises(error, match=message):
             call()
+
+
+@pytest.mark.parametrize("tile", [7, 604])
+def test_a_given_tile_bounds_the_logits_and_changes_nothing(tile):
+    head = PADDED[0]._replace(tile=tile)
+    step = jax.jit(jax.value_and_grad(tiled))
+    assert_close(step(head, PADDED[1], MASK), jax.value_and_grad(by_hand)(HEAD))
+    rows = set(re.findall(rf"tensor<(\d+)x{V}xf32>", step.lower(head, PADDED[1], MASK).as_text()))
+    assert rows - {"1", str(H)} == {str(tile)}
+    objective = jo.objective(lambda p, x: jo.LinearHead(x, *p, tile=tile), jo.cross_entropy)
+    assert_close(jo.chunked(objective, 2)(HEAD[1:3], jo.Batch(head.hidden, PADDED[1], MASK)), by_hand(HEAD))
+    with pytest.raises(ValueError, match="tile must be a whole number"):
+        tiled(head._replace(tile=0), LABELS, MASK)
