@@ -160,7 +160,7 @@ class Rows:
         if isinstance(batch, Batch):  # One mask or weight may serve all rows.
             weights = jax.tree.map(lambda x: x.repeat(count, 0) if np.shape(x)[:1] == (1,) else x, batch[2:])
             batch = Batch(*batch[:2], *weights)
-        layers = {id(x) for head in heads_in(batch) for x in head[1:3]}
+        layers = {id(x) for head in heads_in(batch) for x in head[1:]}
         arrays, others = partition(batch, lambda x: _has_rows(x) and id(x) not in layers, is_sparse)
         if len({x.shape[0] for x in arrays}) != 1:
             raise ValueError(

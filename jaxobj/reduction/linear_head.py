@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeGuard, TypeVar
+from typing import Any, NamedTuple, Self, TypeGuard, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,13 @@ from jaxobj.sharding import kept, shard_count
 _Result = TypeVar("_Result")
 
 
-class LinearHead(NamedTuple):
+class _Arrays(NamedTuple):
+    hidden: ArrayLike
+    kernel: ArrayLike
+    bias: ArrayLike | None
+
+
+class LinearHead(_Arrays):
     """Logits that stand for `hidden @ kernel + bias`, without holding it.
 
     `hidden` is (..., features), `kernel` is (features, classes) and `bias` is (classes,). Return it from a
@@ -37,10 +43,17 @@ class LinearHead(NamedTuple):
     1.3863
     """
 
-    hidden: ArrayLike
-    kernel: ArrayLike
-    bias: ArrayLike | None = None
-    tile: int | None = None
+    tile: int | None = None  # a shape, so it is no item of the tuple and no leaf of the tree
+
+    def __new__(
+        cls, hidden: ArrayLike, kernel: ArrayLike, bias: ArrayLike | None = None, tile: int | None = None
+    ) -> Self:
+        head = super().__new__(cls, hidden, kernel, bias)
+        head.tile = tile
+        return head
+
+    def _replace(self, **changes: Any) -> Self:  # type: ignore[override]
+        return type(self)(**{"tile": self.tile, **self._asdict(), **changes})
 
     def logits(self) -> Array:
         """All the logits at once, accumulated in at least float32."""
@@ -51,10 +64,10 @@ class LinearHead(NamedTuple):
         return logits if bias is None else logits + jax.lax.expand_dims(bias.astype(dtype), range(logits.ndim - 1))
 
 
-jax.tree_util.register_pytree_with_keys(  # The tile is a shape, so no transformation may trace it.
+jax.tree_util.register_pytree_with_keys(
     LinearHead,
-    lambda head: (list(zip(map(jax.tree_util.GetAttrKey, head._fields), head[:3], strict=False)), head.tile),
-    lambda tile, arrays: LinearHead._make([*arrays, tile]),
+    lambda head: (list(zip(map(jax.tree_util.GetAttrKey, head._fields), head, strict=True)), head.tile),
+    lambda tile, arrays: LinearHead._make(arrays)._replace(tile=tile),
 )
 
 
@@ -65,7 +78,7 @@ class _Checked(NamedTuple):
 
 
 def _checked(head: LinearHead) -> _Checked:
-    hidden, kernel, bias = (x if x is None else jnp.asarray(as_array("LinearHead", x)) for x in head[:3])
+    hidden, kernel, bias = (x if x is None else jnp.asarray(as_array("LinearHead", x)) for x in head)
     assert hidden is not None and kernel is not None
     if kernel.ndim != 2 or hidden.shape[-1:] != kernel.shape[:1]:
         raise ValueError(
