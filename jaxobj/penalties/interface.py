@@ -37,6 +37,10 @@ class LeafPenalty(abc.ABC):
         """Which entries are not at a kink."""
         return jnp.ones_like(w, bool)
 
+    def anchored(self, w: Array, gradient: Array) -> Array:
+        """`w` again, but each entry at a kink is that kink's place, and so has its derivative."""
+        return w
+
     def slope(self, w: Array) -> Array:
         return jax.grad(self.value)(w)
 
@@ -85,6 +89,15 @@ class Combined(LeafPenalty):
 
     def free(self, w: Array) -> Array:
         return functools.reduce(jnp.logical_and, [part.free(w) for part in self.parts], jnp.ones_like(w, bool))
+
+    def anchored(self, w: Array, gradient: Array) -> Array:
+        """Where kinks coincide, an entry goes with the first that is enough to hold it."""
+        found, is_held = w, jnp.zeros_like(w, bool)
+        for part in self.parts:
+            found = jnp.where(is_held | part.free(w), found, part.anchored(w, gradient))
+            gradient = part.residual(w, gradient)
+            is_held |= ~part.free(w) & (gradient == 0)
+        return found
 
     def slope(self, w: Array) -> Array:
         return sum((part.slope(w) for part in self.parts), jnp.zeros_like(w))

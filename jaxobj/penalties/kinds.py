@@ -97,6 +97,9 @@ class L1(Kind):
     def free(self, w: Array) -> Array:
         return jnp.broadcast_to(~self._at_kink(w), w.shape)
 
+    def anchored(self, w: Array, gradient: Array) -> Array:
+        return jnp.where(self._at_kink(w), self._point(jnp.zeros_like(w)), w)
+
     def slope(self, w: Array) -> Array:
         return self._unit(self._offset(w)) * self.strength
 
@@ -208,6 +211,10 @@ class Bounds(Kind):
 
     def free(self, w: Array) -> Array:
         return (w > self.lower) & (w < self.upper)
+
+    def anchored(self, w: Array, gradient: Array) -> Array:
+        is_low = (w <= self.lower) & ((w < self.upper) | (gradient > 0))
+        return jnp.where(is_low, self.lower, jnp.where(w >= self.upper, self.upper, w))
 
     def slope(self, w: Array) -> Array:
         return jnp.zeros_like(w)

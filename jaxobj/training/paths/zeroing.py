@@ -17,6 +17,7 @@ from jaxobj.penalties.makers import l1
 from jaxobj.penalties.penalty import Penalty
 from jaxobj.penalties.placed import Placed
 from jaxobj.tracing.compiling import compiled
+from jaxobj.training.solver.derivative import held, without_derivative
 from jaxobj.training.solver.descent import Descent
 from jaxobj.training.solver.flat import scaled
 from jaxobj.training.solver.minimize import MAX_STEPS
@@ -68,6 +69,7 @@ def zeroing_strength(objective: Objective, params: PyTree, batch: object, **mode
     It applies to the leaves that the objective's L1 and group lasso take, or else to `jo.weights`. With several
     such terms it is the strength of the first, the others keeping their ratio to it. The other parameters, such as
     an intercept or a weight with a factor of 0, are fitted first. It is NaN if that fit is not finite.
+    Differentiating it raises.
 
     >>> import jaxobj as jo
     >>> least_squares = jo.objective(lambda w, x: w * x, jo.squared_error)
@@ -89,13 +91,15 @@ def zeroing_strength(objective: Objective, params: PyTree, batch: object, **mode
     summands = tuple(dataclasses.replace(summand, kind=relative(summand.kind)) for summand in penalty.summands)
     objective = dataclasses.replace(objective, penalty=dataclasses.replace(penalty, summands=summands))
     posed = Posed(objective, params, batch, model_kwargs)
-    strength = compiled(_zeroing_strength, (posed.traced(value_and_gradient), posed.penalty))(posed.floats)
+    programs = posed.traced(value_and_gradient), posed.penalty
+    strength = compiled(_zeroing_strength, held(programs))(held(posed.floats))
     posed.explain(strength)
-    return strength
+    message = "jo.zeroing_strength cannot be differentiated. Wrap its objective and batch in jax.lax.stop_gradient."
+    return without_derivative(strength, programs, message)
 
 
 def _zeroing_strength(programs: tuple[OnVector, Placed], floats: Sequence[Array]) -> Array:
     problem, w = problem_at(programs, floats)
-    held, w = holding(problem.penalty, w)
-    point = solve(Descent(problem._replace(penalty=held), None, MAX_STEPS), w).point
+    penalty, w = holding(problem.penalty, w)
+    point = solve(Descent(problem._replace(penalty=penalty), None, MAX_STEPS), w).point
     return jnp.where(point.is_finite, least_multiple(problem, point.w, point.gradient), jnp.nan)

@@ -1,8 +1,8 @@
 """Solve an objective on a full batch."""
 
+import functools
 from typing import Any, Generic, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -16,6 +16,7 @@ from jaxobj.penalties.interface import Combined
 from jaxobj.penalties.kinds import L2
 from jaxobj.penalties.placed import Placed
 from jaxobj.tracing.compiling import compiled
+from jaxobj.training.solver.derivative import held, tracers, with_derivative
 from jaxobj.training.solver.descent import Descent
 from jaxobj.training.solver.flat import parted
 from jaxobj.training.solver.posed import OnVector, Posed, problem_at, rows, value_and_gradient
@@ -61,21 +62,6 @@ def checked_limits(tolerance: ArrayLike | None, max_steps: ArrayLike) -> tuple[A
     return tolerance, max_steps
 
 
-@jax.custom_jvp
-@jax.jit
-def _not_differentiable(arrays: list[Array]) -> list[Array]:
-    """The arrays. If JAX drops the rule that raises, the square root of 0 makes each derivative NaN."""
-    return [x + 0 * jnp.sqrt(jnp.where(jnp.isfinite(x), x - jax.lax.stop_gradient(x), 0)) for x in arrays]
-
-
-@_not_differentiable.defjvp
-def _refuse(primals: tuple, tangents: tuple) -> tuple:
-    raise TypeError(
-        "jo.minimize cannot be differentiated: the derivative of its loop is not that of the minimiser. Wrap its "
-        "inputs in jax.lax.stop_gradient, or differentiate the optimality conditions with jax.lax.custom_root."
-    )
-
-
 def minimize(
     objective: ObjectiveFunction,
     params: Params,
@@ -90,25 +76,31 @@ def minimize(
     By default it has converged when starting again would gain nothing beyond rounding, whatever the scale of the
     data. Given a `tolerance`, it has when `kkt_residual` is within that. It works under `jit` and `vmap`.
 
+    `.params` and `.value` can be differentiated in all that the objective reads. The derivative is the minimiser's,
+    and is NaN unless it has converged.
+
     >>> import jaxobj as jo
     >>> lasso = jo.objective(lambda w, x: x @ w, jo.squared_error, penalty=jo.l1(0.5))
     >>> minimize(lasso, jnp.zeros(2), (jnp.eye(2), jnp.array([2.0, 0.3]))).params.round(4).tolist()
     [1.5, 0.0]
     """
     posed, limits = Posed(objective, params, batch, model_kwargs), checked_limits(tolerance, max_steps)
-    programs = posed.traced(value_and_gradient), posed.penalty
-    if is_concrete((programs, posed.floats, limits, jnp.zeros(()))):
-        ending, found = compiled(_first, programs)(posed.floats, limits)
+    given = posed.traced(value_and_gradient), posed.penalty
+    programs, floats, limits = held((given, posed.floats, limits))
+    entries = functools.cache(lambda: held(posed.traced(rows)))
+    if is_concrete((programs, floats, limits, jnp.zeros(()))):
+        ending, found = compiled(_first, programs)(floats, limits)
         if ending.is_doubtful:
-            ending, found = compiled(_symmetries, posed.traced(rows))(ending)
+            ending, found = compiled(_symmetries, entries())(ending)
         if ending.is_kinked:
-            ending, found = compiled(_kinks, programs)(posed.floats, limits, ending)
+            ending, found = compiled(_kinks, programs)(floats, limits, ending)
     else:
-        found = compiled(_every_stage, (programs, posed.traced(rows)))(posed.floats, limits)
-        value, *floats = _not_differentiable([found.value, *found.params])
-        found = found._replace(params=floats, value=value)
+        found = compiled(_every_stage, (programs, entries()))(floats, limits)
     posed.explain(found.value if not is_concrete(found) or found.status != Status.NON_FINITE else np.nan)
-    return found._replace(params=posed.others.combine(found.params))
+    floats, value = found[:2]
+    if tracers(given):
+        floats, value = with_derivative(given, entries(), (floats, value), found.converged)
+    return found._replace(params=posed.others.combine(floats), value=value)
 
 
 def _with_solution(ending: Ending, like: tuple) -> tuple[Ending, Solution]:
