@@ -131,12 +131,12 @@ def _examined(problem: Problem, point: Point, free: Array) -> tuple[Inverse, Arr
     reduced = Problem(on_free, Combined(), eps)
     curvature = reduced.curvature(w, jnp.asarray(True))
     scale = jnp.where(curvature > 0, jax.lax.rsqrt(jnp.where(curvature > 0, curvature, 1)), 0)
-    inverse = Hessian(lambda v: reduced.bent(w, v[None])[0], scale, eps).inverse()
+    inverse = Hessian(lambda v: reduced.bent(w, v[None])[0], scale, jnp.ones_like(w), eps).inverse()
 
     # A step well above rounding, and beyond where the residual points. The penalty's own kinks are known.
     residual, energy = jnp.where(free, point.gradient, 0), point.energy(curvature)
     reach = jnp.maximum(jnp.sqrt(eps * jnp.where(energy > 0, energy, 1)), 2 * jnp.abs(scale * residual).max())
-    way = jnp.where(free, jnp.where(scale > 0, reach * inverse.probe, eps**0.5 * (1 + jnp.abs(w))), 0)
+    way = jnp.where(free, jnp.where(scale > 0, reach * scale * inverse.probe, eps**0.5 * (1 + jnp.abs(w))), 0)
     loss = problem._replace(penalty=Combined())
     ends = jax.vmap(lambda w: problem.smooth(w)[1])(jnp.stack([w + way, w - way]))
     seen, expected = (ends[0] - ends[1]) / 2, loss.bent(w, way[None])[0]
@@ -149,12 +149,13 @@ def _examined(problem: Problem, point: Point, free: Array) -> tuple[Inverse, Arr
 def _is_symmetry(rows: Callable[[Array], Array], problem: Problem, w: Array, inverse: Inverse) -> Array:
     """Whether what looks flat changes no row's loss and no slope of the penalty, unlike a valley that is too narrow."""
 
-    def changes(way: Array) -> tuple[Array, Array]:
+    def changes(x: Array) -> tuple[Array, Array]:
+        way = inverse.hessian.scale * x
         tied = jnp.where(inverse.is_tied, way, 0)
         slopes, bent = jax.jvp(rows, (w,), (way,))[1], jax.jvp(problem.penalty.slope, (w,), (tied,))[1]
-        return jnp.abs(slopes).max().astype(w.dtype), jnp.abs((tied * bent).sum())
+        return jnp.abs(slopes).mean().astype(w.dtype), jnp.abs((tied * bent).sum())
 
-    slopes, bends = jax.vmap(changes)(jnp.stack([inverse.flat, inverse.probe]))
-    allowed = problem.eps * (64 + 4 * jnp.sqrt(inverse.growth))
-    is_level = (slopes[0] <= allowed * slopes[1]) & (bends[0] <= problem.eps**0.5 * bends[1])
-    return ~inverse.is_tied.any() | is_level & (allowed < inverse.shrunk)
+    length = jnp.linalg.norm(inverse.probe) / jnp.linalg.norm(inverse.flats, axis=1).max()
+    slopes, bends = jax.vmap(changes)(jnp.vstack([inverse.probe, length * inverse.flats]))
+    is_level = (slopes[1:] <= 128 * problem.eps * slopes[0]) & (bends[1:] <= problem.eps**0.5 * bends[0])
+    return ~inverse.is_tied.any() | is_level.all()
