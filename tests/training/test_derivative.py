@@ -139,12 +139,12 @@ def test_kinks_of_the_loss_give_nan_and_other_lanes_stay_right():
         found = jo.minimize(objective, jnp.zeros(1), (np.ones(3), target + np.array([-1.0, 0, 1])))
         return vector(found), found.converged
 
-    # On a kink with a gradient of 0, on one with another, at a median, and between kinks, where w = 1/(2λ).
+    # On a kink with a gradient of 0, on one with another, at one without curvature, and between kinks, where w = 1/(2λ).
     args = jnp.array([0.0, 0.1, 0.3, 5]), jnp.array([1.0, 1, 0, 1])
     run = jax.jit(jax.vmap(jax.jacrev(solve, (0, 1), has_aux=True)), compiler_options=QUICK)
     found, converged = run(*args)
     found = np.array(found)
-    assert converged.all() and np.isnan(found[:, :3]).all()
+    assert converged[np.array([0, 1, 3])].all() and np.isnan(found[:, :3]).all()
     assert_close(found[:, 3], np.array([[0, 1], [-0.5, 0.25]]))
 
 

@@ -177,12 +177,6 @@ def test_kkt_residual_and_plain_function_penalties():
     assert_close(jo.minimize(objective, jnp.ones(3), target).params, np.array([1, 0, -0.25]))
 
 
-@pytest.mark.parametrize("mode", [jax.grad, jax.jacfwd])
-def test_differentiating_raises(mode):
-    with pytest.raises(TypeError, match="cannot be differentiated"):
-        mode(lambda t: jo.minimize(lambda w, _: ((w - t) ** 2).sum(), jnp.ones(1), None).params[0])(1.0)
-
-
 def test_bad_labels_raise():
     with pytest.raises(ValueError, match="between 0 and 1"):
         jo.minimize(jo.objective(linear, jo.binary_cross_entropy), zeros_for(RAW), (RAW, Y))

@@ -13,7 +13,7 @@ from jaxobj.inputs.types import PyTree
 from jaxobj.penalties.interface import Combined
 from jaxobj.penalties.placed import Placed
 from jaxobj.tracing.compiling import compiled
-from jaxobj.training.solver.flat import joined, parted
+from jaxobj.training.solver.flat import parted
 from jaxobj.training.solver.inverse import Hessian, Inverse
 from jaxobj.training.solver.posed import OnVector, problem_at
 from jaxobj.training.solver.problem import Point, Problem
@@ -147,15 +147,19 @@ def _examined(problem: Problem, point: Point, free: Array) -> tuple[Inverse, Arr
 
 
 def _is_symmetry(rows: Callable[[Array], Array], problem: Problem, w: Array, inverse: Inverse) -> Array:
-    """Whether what looks flat changes no row's loss and no slope of the penalty, unlike a valley that is too narrow."""
+    """Whether what looks flat changes no row's loss and leaves the penalty alone.
 
-    def changes(x: Array) -> tuple[Array, Array]:
+    A valley that is too narrow does not, nor do the spare weights of a Lasso that has more of them than rows.
+    """
+
+    def changes(x: Array) -> tuple[Array, Array, Array]:
         way = inverse.hessian.scale * x
         tied = jnp.where(inverse.is_tied, way, 0)
-        slopes, bent = jax.jvp(rows, (w,), (way,))[1], jax.jvp(problem.penalty.slope, (w,), (tied,))[1]
-        return jnp.abs(slopes).mean().astype(w.dtype), jnp.abs((tied * bent).sum())
+        slopes, (pull, bent) = jax.jvp(rows, (w,), (way,))[1], jax.jvp(problem.penalty.slope, (w,), (tied,))
+        is_balanced = jnp.abs((tied * pull).sum()) <= problem.eps**0.5 * jnp.linalg.norm(tied * pull)
+        return jnp.abs(slopes).mean().astype(w.dtype), jnp.abs((tied * bent).sum()), is_balanced
 
     length = jnp.linalg.norm(inverse.probe) / jnp.linalg.norm(inverse.flats, axis=1).max()
-    slopes, bends = jax.vmap(changes)(jnp.vstack([inverse.probe, length * inverse.flats]))
+    slopes, bends, is_balanced = jax.vmap(changes)(jnp.vstack([inverse.probe, length * inverse.flats]))
     is_level = (slopes[1:] <= 128 * problem.eps * slopes[0]) & (bends[1:] <= problem.eps**0.5 * bends[0])
-    return ~inverse.is_tied.any() | is_level.all()
+    return ~inverse.is_tied.any() | (is_level & is_balanced[1:]).all()
