@@ -75,7 +75,9 @@ def test_a_chunked_softmax_beside_another_loss_under_a_group_lasso(x64):
             return {"class": linear(p, x), "size": x @ (p["w"][:, 0] - p["w"][:, 1])}
 
         losses = {"class": jo.cross_entropy, "size": lambda z, y: jo.huber(z, y, delta=a["delta"])}
-        penalty = jo.group_lasso(a["group"], axis=1) + jo.l1(a["l1"]) + a["plain"] * (jo.l2(1) + (lambda p: p["w"][0, 0]))
+        penalty = (
+            jo.group_lasso(a["group"], axis=1) + jo.l1(a["l1"]) + a["plain"] * (jo.l2(1) + (lambda p: p["w"][0, 0]))
+        )
         objective = jo.chunked(jo.objective(model, losses, scale={"size": a["scale"]}, penalty=penalty), 32)
         return vector(jo.minimize(objective, zeros_for(x, 3), (a["x"], {"class": labels, "size": x[:, 0]})))
 
@@ -139,7 +141,7 @@ def test_kinks_of_the_loss_give_nan_and_other_lanes_stay_right():
         found = jo.minimize(objective, jnp.zeros(1), (np.ones(3), target + np.array([-1.0, 0, 1])))
         return vector(found), found.converged
 
-    # On a kink with a gradient of 0, on one with another, at one without curvature, and between kinks, where w = 1/(2λ).
+    # On kinks with a gradient of 0, with another and with no curvature, and between kinks, where w = 1/(2λ).
     args = jnp.array([0.0, 0.1, 0.3, 5]), jnp.array([1.0, 1, 0, 1])
     run = jax.jit(jax.vmap(jax.jacrev(solve, (0, 1), has_aux=True)), compiler_options=QUICK)
     found, converged = run(*args)
@@ -164,7 +166,9 @@ def test_second_derivatives_are_right_or_nan(x64):
     twice = jax.jit(jax.hessian(solve), compiler_options=QUICK)
     assert_close(twice(2.0, 0.0), np.array([-1 / 4, 0, -1 / 2]), 1e-9)
     assert np.isnan(twice(2.0, 1.0)[:2]).all()
-    second, first = jax.jit(jax.grad(lambda t: (jax.grad(looped)(t, 0.0),) * 2, has_aux=True), compiler_options=QUICK)(2.0)
+    second, first = jax.jit(jax.grad(lambda t: (jax.grad(looped)(t, 0.0),) * 2, has_aux=True), compiler_options=QUICK)(
+        2.0
+    )
     assert_close(first, 0.5, 1e-9)
     assert np.isnan(second) or abs(second + 0.25) < 1e-9
 

@@ -36,6 +36,36 @@ def product(a: Array, b: Array) -> Array:
     return by_platform(a, b, cpu=jnp.matmul, default=lambda a, b: jnp.matmul(a, b, precision="highest"))
 
 
+class Scaling(NamedTuple):
+    """The search for a scale that gives a Hessian's rows unit length (Ruiz's method), from random probes.
+
+    Unlike a direct estimate of the diagonal, that holds up when correlated features differ in scale by many orders.
+    """
+
+    scale: Array
+    is_curved: Array
+    rounds: Array
+    goes_on: Array
+
+    @classmethod
+    def start(cls, w: Array, needed: Array) -> "Scaling":
+        return cls(jnp.ones_like(w), jnp.zeros_like(w, bool), jnp.int32(0), needed)
+
+    @property
+    def probes(self) -> Array:
+        signs = np.random.default_rng(0).choice(np.array([-1, 1], np.int8), (PROBES, self.scale.size))
+        return self.scale[None] * jnp.asarray(signs).astype(self.scale.dtype)
+
+    def refined(self, bent: Array) -> "Scaling":
+        """From the Hessian times the probes."""
+        rows, rounds = self.scale[None] * bent, self.rounds + 1
+        peak = jnp.abs(rows).max(0)  # Their squares could leave the range of floats.
+        curved = (peak > 0) & (peak < jnp.inf)
+        length = jnp.where(curved, peak, 1) * jnp.sqrt((jnp.where(curved[None], rows / peak[None], 1) ** 2).mean(0))
+        goes_on = (jnp.abs(jnp.log(length)).max() > 2) & (rounds < _ROUNDS)
+        return Scaling(self.scale * jax.lax.rsqrt(length), curved, rounds, goes_on)
+
+
 class Problem(NamedTuple):
     smooth: Callable[[Array], tuple[Array, Array]]  # the value and gradient, less the summands of the penalty
     penalty: Combined
@@ -63,25 +93,15 @@ class Problem(NamedTuple):
         return jax.vmap(lambda v: jax.jvp(lambda w: self.at(w).gradient, (w,), (v,))[1])(vectors)
 
     def curvature(self, w: Array, needed: Array) -> Array:
-        """About the diagonal of the Hessian, and 0 where there is none.
+        """About the diagonal of the Hessian, and 0 where there is none."""
+        smooth, start = self._replace(penalty=Combined()), Scaling.start(w, needed)
+        return self.diagonal(
+            jax.lax.while_loop(lambda s: s.goes_on, lambda s: s.refined(smooth.bent(w, s.probes)), start)
+        )
 
-        It is the scaling that gives the Hessian's rows unit length (Ruiz's method), from random probes. Unlike
-        a direct estimate, that holds up when correlated features differ in scale by many orders.
-        """
-        probes = np.random.default_rng(0).choice(np.array([-1, 1], np.int8), (PROBES, w.size))
-        smooth = self._replace(penalty=Combined())
-
-        def refine(state: tuple) -> tuple:
-            rounds, scale, _, _ = state
-            rows = scale[None] * smooth.bent(w, scale[None] * jnp.asarray(probes).astype(w.dtype))
-            peak = jnp.abs(rows).max(0)  # Their squares could leave the range of floats.
-            curved = (peak > 0) & (peak < jnp.inf)
-            length = jnp.where(curved, peak, 1) * jnp.sqrt((jnp.where(curved[None], rows / peak[None], 1) ** 2).mean(0))
-            return rounds + 1, scale * jax.lax.rsqrt(length), curved, jnp.abs(jnp.log(length)).max() > 2
-
-        start = (0, jnp.ones_like(w), jnp.zeros_like(w, bool), needed)
-        _, scale, curved, _ = jax.lax.while_loop(lambda s: s[3] & (s[0] < _ROUNDS), refine, start)
-        return jnp.where(curved, (1 / scale) ** 2, 0) + 2 * self.strength(L2, w)
+    def diagonal(self, smooth: Scaling) -> Array:
+        """The curvature, from the scaling of the smooth part."""
+        return jnp.where(smooth.is_curved, (1 / smooth.scale) ** 2, 0) + 2 * self.strength(L2, smooth.scale)
 
     def unvouched(self, point: Point) -> Array:
         """The entries for which the penalty alone does not prove that little is left to gain, whatever the curvature.

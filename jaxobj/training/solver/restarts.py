@@ -12,7 +12,8 @@ from jaxobj.training.solver.directions import Memory
 from jaxobj.training.solver.kinks import LARGEST
 from jaxobj.training.solver.lanes import choose, in_any_lane, when
 from jaxobj.training.solver.problem import Point
-from jaxobj.training.solver.verdict import DENSE, Finding, Spectrum, examine
+from jaxobj.training.solver.survey import DENSE, surveyed
+from jaxobj.training.solver.verdict import Finding, Spectrum, examine
 
 
 class Status(enum.IntEnum):
@@ -66,9 +67,10 @@ def solve(descent: Descent, w: Array, curvature: Array | None = None) -> Ending:
             is_first, curvature is None, is_judged & ~(passes & (problem.unvouched(point).sum() <= 1))
         )
         stale = jnp.where(is_first, known, jnp.minimum(old.curvature, memory.diagonal))
-        measured = jnp.where(is_measured, problem.curvature(point.w, is_measured), stale)
+        survey = surveyed(problem, point, stale, memory.hints, is_measured, is_judged)
+        measured = survey.curvature
         is_small = descent._replace(tolerance=None).error(point, measured) <= 1
-        finding = when(is_judged, lambda: examine(problem, point, measured, memory.hints, is_small), old.finding)
+        finding = when(is_judged, lambda: examine(problem, point, survey, is_small), old.finding)
 
         new = _judged(descent, old._replace(curvature=measured), finding, is_small.all(), number)
         first = old._replace(curvature=measured, first_curvature=measured)

@@ -12,10 +12,9 @@ import numpy as np
 from jax import Array
 
 from jaxobj.training.solver.descent import PASS, vanishing
-from jaxobj.training.solver.lanes import when
 from jaxobj.training.solver.problem import PROBES, Point, Problem, product
+from jaxobj.training.solver.survey import Survey, rank
 
-DENSE = 64  # The Hessian is whole for up to this many weights that the penalty does not vouch for.
 _RESOLVED = 16  # the least eigenvalue of the scaled Hessian that is more than rounding, in units of that
 _REACHES = np.array([-1, 1 / 2, -1 / 2, *(4.0**-k - 1 for k in (1, 2, 3, 5, 8))])  # −1 takes a direction out of w.
 _BLUR = 1e-8  # of the value: what a direction that is known only from the solver's steps may be off by
@@ -46,59 +45,28 @@ class Finding(NamedTuple):
 
     @classmethod
     def none_yet(cls, w: Array) -> "Finding":
-        zeros, no, inf = jnp.zeros(_rank(w), w.dtype), jnp.asarray(False), jnp.full((), jnp.inf, w.dtype)
+        zeros, no, inf = jnp.zeros(rank(w), w.dtype), jnp.asarray(False), jnp.full((), jnp.inf, w.dtype)
         spectrum = Spectrum(jnp.zeros((len(zeros), w.size), w.dtype), zeros, zeros > 0, zeros > 0, zeros, inf)
         return cls(spectrum, inf, no, no, w)
 
 
-def _rank(w: Array) -> int:
-    """Of the subspace, in whole passes. With many weights, each of its vectors costs much memory."""
-    return -(-min(w.size, DENSE if w.size < 4096 else 2 * PROBES) // PROBES) * PROBES
-
-
-def _basis(wanted: Array, count: Array, hints: Array) -> Array:
-    """Orthonormal rows, and zeros: all the wanted axes if they fit, or else the span of the hints on them."""
-    rows = np.arange(1, _rank(wanted) + 1, dtype=np.int32)
-    axes = (wanted[None] & (jnp.cumsum(wanted, dtype=jnp.int32)[None] == rows[:, None])).astype(hints.dtype)
-    if wanted.size <= len(rows):
-        return axes
-
-    def spanned() -> Array:
-        vectors = jnp.where(wanted[None], hints[: len(rows)], 0)
-        vectors = jnp.nan_to_num(vectors / jnp.linalg.norm(vectors, axis=1, keepdims=True), posinf=0, neginf=0)
-        q, r = jnp.linalg.qr(vectors.T)
-        is_new = jnp.abs(jnp.diagonal(r)) > jnp.finfo(r.dtype).eps ** 0.5
-        return jnp.pad(jnp.where(is_new[:, None], q.T, 0), ((0, len(rows) - len(vectors)), (0, 0)))
-
-    return when(count > len(rows), spanned, axes)
-
-
-def _spectrum(problem: Problem, w: Array, basis: Array, scale: Array) -> tuple[Array, Array, Array, Array]:
-    is_real, vectors = (basis != 0).any(1), basis * scale[None]
-
-    def block(i: Array, hessian: Array) -> Array:
-        some = jax.lax.dynamic_slice_in_dim(vectors, i * PROBES, PROBES)
-        return jax.lax.dynamic_update_slice_in_dim(hessian, product(problem.bent(w, some), vectors.T), i * PROBES, 0)
-
-    blocks = jnp.where(is_real, np.arange(len(basis), dtype=np.int32) // PROBES + 1, 0).max()
-    hessian = jax.lax.fori_loop(jnp.int32(0), blocks, block, jnp.zeros((len(basis),) * 2, w.dtype))
+def _spectrum(survey: Survey, eps: float) -> tuple[Array, Array, Array, Array]:
+    _, vectors, is_real, hessian = survey
     # The filling is set far below, so that none of it mixes into a flat direction.
     largest = jnp.maximum(jnp.abs(hessian).sum(1).max(), 1e-3)
     values, mixes = jnp.linalg.eigh(hessian - jnp.diag(jnp.where(is_real, 0, 2 * largest)))
     is_real = ~(values < -1.5 * largest)
     values = jnp.where(is_real, values, 0)
-    is_resolved = jnp.abs(values) > _RESOLVED * problem.eps * jnp.abs(values).max()
+    is_resolved = jnp.abs(values) > _RESOLVED * eps * jnp.abs(values).max()
     return product(mixes.T, vectors), values, is_real, is_resolved
 
 
-def examine(problem: Problem, point: Point, curvature: Array, steps: Array, is_small: Array) -> Finding:
-    """`steps` are some of the solver's. `is_small` says which residuals are down to rounding."""
-    w, eps, size, energy = point.w, problem.eps, jnp.abs(point.value), point.energy(curvature)
+def examine(problem: Problem, point: Point, survey: Survey, is_small: Array) -> Finding:
+    """`is_small` says which residuals are down to rounding."""
+    w, eps, size, curvature = point.w, problem.eps, jnp.abs(point.value), survey.curvature
     loose, residual, root = problem.unvouched(point), problem.residual(point), jnp.sqrt(curvature)
-    wanted = loose & (curvature > 0)
-    count, scale = wanted.sum(dtype=jnp.int32), jnp.where(wanted, 1 / root, 0)
-    hints = jnp.vstack([steps[0] * root, w * root, residual * scale, steps[1 : DENSE - 2] * root[None]])
-    directions, values, is_real, is_resolved = _spectrum(problem, w, _basis(wanted, count, hints), scale)
+    wanted, energy = loose & (curvature > 0), point.energy(curvature)
+    directions, values, is_real, is_resolved = _spectrum(survey, eps)
     slopes, parts = product(directions, residual), product(directions, w * curvature)
 
     # Rounding the parameters alone changes the value by `floor`.
@@ -106,7 +74,7 @@ def examine(problem: Problem, point: Point, curvature: Array, steps: Array, is_s
     noise = 8 * (eps * size + crossed) + floor
     gain = jnp.where(is_resolved, slopes * (slopes / (2 * jnp.abs(values))), 0).sum()
     is_level = (is_resolved | (jnp.abs(slopes) <= PASS * eps * jnp.sqrt(energy))).all()
-    is_covered = (~loose | is_small | (wanted & (count <= len(values)))).all()
+    is_covered = (~loose | is_small | (wanted & (wanted.sum(dtype=jnp.int32) <= len(values)))).all()
     allowed = PASS * eps * size + jnp.minimum(crossed, 1e-4 * size) + floor
     spectrum = Spectrum(directions, values, is_real, is_resolved, slopes, allowed)
     passes = is_covered & is_level & (gain <= allowed)
