@@ -79,7 +79,8 @@ def test_a_chunked_softmax_beside_another_loss_under_a_group_lasso(x64):
             jo.group_lasso(a["group"], axis=1) + jo.l1(a["l1"]) + a["plain"] * (jo.l2(1) + (lambda p: p["w"][0, 0]))
         )
         objective = jo.chunked(jo.objective(model, losses, scale={"size": a["scale"]}, penalty=penalty), 32)
-        return vector(jo.minimize(objective, zeros_for(x, 3), (a["x"], {"class": labels, "size": x[:, 0]})))
+        batch = a["x"], {"class": labels, "size": x[:, 0]}
+        return vector(jo.minimize(objective, zeros_for(x, 3), batch, tolerance=1e-13))
 
     def centred(a):  # The solver's own drift along the shift is no part of a derivative.
         found = solve(a)
@@ -148,6 +149,18 @@ def test_kinks_of_the_loss_give_nan_and_other_lanes_stay_right():
     found = np.array(found)
     assert converged[np.array([0, 1, 3])].all() and np.isnan(found[:, :3]).all()
     assert_close(found[:, 3], np.array([[0, 1], [-0.5, 0.25]]))
+
+
+def test_equal_columns_share_a_change_unless_the_lasso_prefers_one():
+    def solve(y, factor):
+        lasso = jo.objective(lambda w, x: w.sum() * x, jo.squared_error, penalty=jo.l1(1.0, factors=jnp.r_[1, factor]))
+        return jo.minimize(lasso, jnp.ones(2), (np.ones(1), y[None]), tolerance=0.01).params
+
+    # The start passes, but with the larger factor the minimiser is (2, 0).
+    run = jax.jit(jax.vmap(jax.jacfwd(solve), (None, 0)), compiler_options=QUICK)
+    equal, unequal = run(2.5, jnp.array([1, 1.005]))
+    assert_close(equal, np.array([0.5, 0.5]))
+    assert np.isnan(unequal).all()
 
 
 def test_second_derivatives_are_right_or_nan(x64):
