@@ -65,7 +65,7 @@ def with_derivative(programs: _Programs, entries: OnVector, found: _Found, conve
 
     def rule(primals: tuple, tangents: tuple) -> tuple[_Found, _Found]:
         given, found = dict(zip(places, primals[0], strict=True)), solution(*primals)
-        both = structure.unflatten([given.get(k, x) for k, x in enumerate(fixed)])
+        both = jax.tree.unflatten(structure, [given.get(k, x) for k, x in enumerate(fixed)])
         moving = {k: t for k, t in zip(places, tangents[0], strict=True) if _moves(t)}
         return found, compiled(_changes, both)(found[0], primals[2], moving)
 
@@ -94,7 +94,7 @@ def _changes(
 
     def conditions(chosen: dict[int, Array]) -> tuple[Array, Array, Array]:
         """With the free weights fixed, and the others moving with their kinks."""
-        moved = problem_at(structure.unflatten([chosen.get(k, x) for k, x in enumerate(leaves)]), floats)[0]
+        moved = problem_at(jax.tree.unflatten(structure, [chosen.get(k, x) for k, x in enumerate(leaves)]), floats)[0]
         new = moved.at(moved.kinked.anchored(w, point.gradient))
         return new.w, new.gradient, new.value
 

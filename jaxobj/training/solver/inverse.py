@@ -95,7 +95,8 @@ class Hessian(NamedTuple):
                 residual, jnp.where(goes_on, jnp.maximum(self.eps**0.5 * miss, rounding), jnp.inf)
             )
             growth = jnp.maximum(growth, self.size(change) / jnp.where(goes_on, miss, 1))
-            return _Relaxed(*choose(miss > least, (best, least), (x, miss)), growth), x + change, passes + 1, goes_on
+            best, least = choose(miss > least, (best, least), (x, miss))
+            return _Relaxed(best, least, growth), x + change, passes + 1, goes_on
 
         one = jnp.ones_like(b[0])
         first = _Relaxed(start, jnp.inf * one, one), start, jnp.int32(0), jnp.asarray(True)
