@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxobj.penalties.interface import Combined
-from jaxobj.training.solver.lanes import when
+from jaxobj.training.solver.lanes import in_any_lane, when
 from jaxobj.training.solver.problem import PROBES, Point, Problem, Scaling, product
 
 DENSE = 64  # The Hessian is whole for up to this many weights that the penalty does not vouch for.
@@ -60,7 +60,8 @@ def surveyed(
 
     blank = jnp.zeros((rank(w), w.size), w.dtype), jnp.zeros(rank(w), bool)
     first = Survey(known, *blank, jnp.zeros((rank(w), rank(w)), w.dtype))
-    return jax.lax.fori_loop(jnp.int32(0), jnp.int32(2), stage, first)
+    begin, end = (x.astype(jnp.int32) for x in (~in_any_lane(needs_curvature), in_any_lane(needs_subspace)))
+    return jax.lax.fori_loop(begin, end + 1, stage, first)
 
 
 def _subspace(problem: Problem, point: Point, curvature: Array, steps: Array) -> tuple[Array, Array]:
