@@ -51,31 +51,38 @@ def _torch(torch, layer, labels):
     return torch.nn.functional.linear_cross_entropy(layer[0], layer[1].T, labels, options=options)
 
 
-def case(tokens: int, features: int, classes: int, masked: float, dtype, tile: int | None = None) -> Row:
-    rng = np.random.default_rng(0)
-    hidden, kernel = (rng.standard_normal(s, np.float32) for s in [(tokens, features), (features, classes)])
-    layer = jnp.asarray(hidden, dtype), jnp.asarray(kernel / np.float32(features**0.5), dtype)
+def cases(tokens: int, features: int, classes: int, masked: float, dtype, tiles=(None,)) -> Iterator[Row]:
+    keys, rng = jax.random.split(jax.random.key(0)), np.random.default_rng(0)
+    layer = (
+        jax.random.normal(keys[0], (tokens, features), dtype),
+        jax.random.normal(keys[1], (features, classes), dtype),
+    )
+    layer = layer[0], layer[1] * features**-0.5
     labels = jnp.asarray(np.where(rng.permutation(tokens) < masked * tokens, -100, rng.integers(classes, size=tokens)))
-    contenders = {
-        OURS: jitted(jax.value_and_grad(functools.partial(_ours, tile=tile)), layer, labels),
-        "optax": jitted(jax.value_and_grad(_whole), layer, labels),
-        "chunked": jitted(jax.value_and_grad(_chunked), layer, labels),
+    rivals = {
+        name: jitted(jax.value_and_grad(loss), layer, labels)
+        for name, loss in [("optax", _whole), ("chunked", _chunked)]
     }
-    contenders["square"], operations = _square(dtype)
-    if load_torch():
-        contenders["torch"] = torch_contender(_torch, (layer[0], np.asfortranarray(layer[1])), labels)
-    name = f"{tokens} x {features} x {classes} {np.dtype(dtype)}, {masked:.0%} masked" + f", tile {tile}" * bool(tile)
-    row = race("head", name, contenders, tolerance=3e-3 if dtype == jnp.float32 else 3e-2, rounds=3)
+    rivals["square"], operations = _square(dtype)
+    if tiles == (None,) and load_torch():
+        rivals["torch"] = torch_contender(_torch, (layer[0], np.asfortranarray(layer[1])), labels)
     needed = 6 * int((labels >= 0).sum()) * features * classes
-    share = row.ratios.pop("square") * needed / operations
-    row.note = f"{needed / row.seconds[OURS] / 1e9:.0f} GFLOP/s, {share:.0%} of a square product's rate"
-    return row
+    for tile in tiles:
+        name = f"{tokens} x {features} x {classes} {np.dtype(dtype)}, {masked:.0%} masked" + f", tile {tile}" * bool(
+            tile
+        )
+        ours = jitted(jax.value_and_grad(functools.partial(_ours, tile=tile)), layer, labels)
+        row = race("head", name, {OURS: ours} | rivals, tolerance=3e-3 if dtype == jnp.float32 else 3e-2, rounds=3)
+        share = row.ratios.pop("square") * needed / operations
+        row.note = f"{needed / row.seconds[OURS] / 1e9:.0f} GFLOP/s, {share:.0%} of a square product's rate"
+        yield row
 
 
 def head(full: bool) -> Iterator[Row]:
-    cases = [(3000, 128, 30011, jnp.float32)]
-    cases += [(*shape, jnp.float32) for shape in [(4096, 128, 32768), (2048, 768, 50257), (3072, 256, 5000)]] * full
-    cases += [(*LARGE, jnp.bfloat16)] * (jax.default_backend() != "cpu")
-    for *shape, dtype in cases:
+    shapes = [(3000, 128, 30011)] + [(4096, 128, 32768), (2048, 768, 50257), (3072, 256, 5000)] * full
+    for shape in shapes:
         for masked in 0, 0.6:
-            yield case(*shape, masked, dtype)
+            yield from cases(*shape, masked, jnp.float32)
+    if jax.default_backend() != "cpu":
+        for masked in 0, 0.6:
+            yield from cases(*LARGE, masked, jnp.bfloat16)

@@ -53,7 +53,8 @@ class LinearHead(_Arrays):
         return head
 
     def _replace(self, **changes: Any) -> Self:  # type: ignore[override]
-        return type(self)(**{"tile": self.tile, **self._asdict(), **changes})
+        fields: dict[str, Any] = self._asdict() | {"tile": self.tile} | changes
+        return type(self)(**fields)
 
     def logits(self) -> Array:
         """All the logits at once, accumulated in at least float32."""
