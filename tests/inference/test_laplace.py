@@ -7,6 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import scipy.stats
 from jax.flatten_util import ravel_pytree
@@ -169,3 +170,31 @@ def test_a_class_that_is_ruled_out_and_soft_labels():
     )
     found = jo.covariance(objective, w, (X, labels), kind="laplace")
     assert_covariance(found, np.linalg.pinv(softmax_terms(w, X, LABELS)[0], 1e-11))
+
+
+def test_a_networks_band_covers_the_true_mean_and_widens_outside_the_data():
+    def model(p, x):
+        out = jnp.tanh(x[:, None] * p[:1] + p[1:2]) @ p[2:].T
+        return out[:, 0], out[:, 1]
+
+    rng, objective = np.random.default_rng(0), jo.objective(model, jo.gaussian_nll, penalty=jo.l2(1 / (2 * 4 * 200)))
+    xs, grid = rng.uniform(-2, 2, (4, 200)), np.append(np.linspace(-2, 2, 50), [-3.5, 3.5])
+    ys, adam = np.sin(2 * xs) + (0.2 + 0.075 * xs) * rng.normal(size=xs.shape), optax.adam(2e-2)
+
+    @jax.jit
+    def train(params, batch):
+        def step(_, carry):
+            updates, state = adam.update(jax.grad(objective)(carry[0], batch), carry[1])
+            return carry[0] + updates, state
+
+        return jax.lax.fori_loop(0, 1000, step, (params, adam.init(params)))[0]
+
+    covered = []
+    for batch in zip(xs, ys, strict=True):
+        params = train(rng.normal(size=(4, 10)) * [[1], [1], [0.3], [0.3]], batch)
+        width = (
+            1.96 * jo.covariance(objective, params, batch, kind="laplace").variance(lambda p: model(p, grid)[0]) ** 0.5
+        )
+        covered.append((np.abs(model(params, grid)[0] - np.sin(2 * grid)) < width)[:50])
+        assert width[50:].min() > 5 * np.median(width[:50])
+    assert np.mean(covered) > 0.85

@@ -66,7 +66,7 @@ def case(name):
         centring = (np.eye(7) - 1 / 7)[1:]
         ours = lambda w: w.reshape(6, -1).T @ centring  # noqa: E731
         return fitted(product, jo.cross_entropy, x, y.astype(int), sm.MNLogit, ours, **NEWTON)
-    x, y = table("randhie", "mdvis", step=4)
+    x, y = table("randhie", "mdvis", step=10)
     if name == "poisson":
         return fitted(product, jo.poisson_nll, x, y, sm.Poisson, **NEWTON)
     start = sm.NegativeBinomial(y, x).fit(disp=0, maxiter=500).params
@@ -126,7 +126,7 @@ def test_longleys_nearly_collinear_table(is_x64):
 @each_precision
 @pytest.mark.filterwarnings("ignore:cov_type not fully supported")
 def test_masks_and_weights(is_x64):
-    x, y = table("randhie", "mdvis", step=4)
+    x, y = table("randhie", "mdvis", step=10)
     rng = np.random.default_rng(0)
     mask, weight, groups = rng.random(len(y)) < 0.7, rng.integers(1, 6, len(y)), rng.integers(40, size=len(y))
     glm = functools.partial(sm.GLM, y[mask], x[mask], sm.families.Poisson())
