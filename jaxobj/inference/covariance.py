@@ -1,7 +1,7 @@
 """The covariance of an objective's minimiser, from its curvature and its rows' scores."""
 
 import functools
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -147,9 +147,7 @@ def covariance(
         refusals.require_identified(sums, curvature)
         noise = curvature.kept / np.sqrt(unit)
         if kind == "robust":
-            whitened = (
-                spread_in(root)[-2:] if is_coarse else [x if x is None else root.T @ x @ root for x in spread[-2:]]
-            )
+            whitened = spread_in(root).squares if is_coarse else [root.T @ x @ root for x in spread.squares]
             noise = _root(whitened[0])
         step = refusals.newton_step(sums, curvature, spread.gradient + pull, spread, noise)
         near = 1e-3 * np.abs(estimates.vector) + (
@@ -158,4 +156,4 @@ def covariance(
         if is_coarse or (np.abs(step) > near).any():
             refusals.require_settled(estimates, curvature, step, bent)
     factor = root @ (noise if groups is None else _root(whitened[1])) if kind == "robust" else root / np.sqrt(unit)
-    return Covariance(estimates.params, kind, estimates.places, factor, Flat.of(curvature))
+    return Covariance(cast(Params, estimates.params), kind, estimates.places, factor, Flat.of(curvature))

@@ -79,5 +79,5 @@ class Curvature:
             return separator.join(items[:most]) + (f"{separator}and {len(items) - most} more" if items[most:] else "")
 
         sizes = np.abs(self.simplest(directions)).T / self.scale
-        groups = sorted({tuple(np.flatnonzero(x > x.max() / 100)) for x in sizes})
+        groups = sorted({tuple(np.flatnonzero(x > x.max() / 100).tolist()) for x in sizes})
         return listed([listed([names[i] for i in group], ", ", 8) for group in groups], "; ", 4)

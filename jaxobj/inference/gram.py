@@ -1,16 +1,17 @@
 """The sum of the rows' outer products."""
 
-import numpy as np
+import jax.numpy as jnp
 from jax import Array
 
 from jaxobj.training.solver.problem import product
 
+_LEAST_TO_SPLIT = 64
 
-def gram(rows: Array, is_negative: Array | None = None) -> np.ndarray:
-    """Σ ±r rᵀ. On a CPU it is NumPy's, which forms one triangle where XLA forms both."""
-    if is_negative is not None and (signs := np.asarray(is_negative)[:, None]).any():
-        return gram(rows * (~signs).astype(rows.dtype)) - gram(rows * signs.astype(rows.dtype))
-    if any(device.platform != "cpu" for device in rows.devices()):
-        return np.asarray(product(rows.T, rows))
-    with np.errstate(all="ignore"):
-        return (on_host := np.asarray(rows)).T @ on_host
+
+def gram(rows: Array, factors: Array | None = None) -> Array:
+    """Σ factor · r rᵀ. It is symmetric, so a quarter of a wide one is copied."""
+    left, half = rows if factors is None else rows * factors[:, None], rows.shape[1] // 2
+    if rows.shape[1] < _LEAST_TO_SPLIT:
+        return product(left.T, rows)
+    top, corner = product(left[:, :half].T, rows), product(left[:, half:].T, rows[:, half:])
+    return jnp.vstack([top, jnp.hstack([top[:, half:].T, corner])])

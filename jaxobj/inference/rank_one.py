@@ -1,4 +1,4 @@
-"""A generalised linear model, where a row's Hessian is ±r rᵀ, so the whole takes one symmetric product."""
+"""A generalised linear model, where a row's Hessian has rank one, so the whole takes one symmetric product."""
 
 import dataclasses
 import functools
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
+from jaxobj.inference.gram import gram
 from jaxobj.inference.held import Held
 from jaxobj.inference.stream import as_batch_of
 from jaxobj.inputs.arrays import is_floating
@@ -19,7 +20,7 @@ from jaxobj.training.solver.flat import joined
 
 def _is_constant(fn: Callable[[list[Array]], Any], floats: list[Array]) -> bool:
     """Whether JAX knows from the operations alone that the derivative of `fn` is 0."""
-    moves = []
+    moves: list[bool] = []
 
     @jax.custom_jvp
     def probe(x: Any) -> Any:
@@ -49,10 +50,8 @@ def has_rank_one_rows(held: Held, like: Sequence[jax.ShapeDtypeStruct], row: lis
     return found[0]
 
 
-def hessian_roots(
-    held: Held, floats: list[Array], chunk: list[Any], factors: Array, is_new: Array
-) -> tuple[Array, Array]:
-    """Each row's r, and whether its sign is negative."""
+def rank_one_hessian(held: Held, floats: list[Array], chunk: list[Any], factors: Array, is_new: Array) -> Array:
+    """That of a chunk's new rows."""
 
     def shifted(row: list[Any], floats: list[Array], shift: Array) -> tuple[Array, Array]:
         """The row's value when its prediction is shifted, and that prediction."""
@@ -69,7 +68,6 @@ def hessian_roots(
         row, zero = jax.tree.map(lambda x: x[None], row), jnp.zeros((), factors.dtype)
         slope = joined(jax.grad(lambda floats: shifted(row, floats, zero)[1])(floats))
         bend = jax.jacfwd(jax.grad(lambda shift: shifted(row, floats, shift)[0]))(zero)
-        bend = jnp.where(is_new, bend, 0)
-        return jnp.sqrt(jnp.abs(bend)) * slope, bend < 0
+        return slope, jnp.where(is_new, bend, 0)
 
-    return jax.vmap(alone)(chunk, is_new)
+    return gram(*jax.vmap(alone)(chunk, is_new))

@@ -63,7 +63,7 @@ class _Linearised:
     def squares(self, columns: np.ndarray) -> Any:
         """The sum of the squared changes along the columns."""
         count = -(-columns.shape[1] // self.block)
-        padded = np.pad(columns.T, [(0, -columns.shape[1] % count), (0, 0)]).astype(self.dtype)
+        padded = jnp.asarray(np.pad(columns.T, [(0, -columns.shape[1] % count), (0, 0)]), self.dtype)
 
         def add(total: Any, directions: Array) -> tuple[Any, None]:
             return jax.tree.map(lambda x, y: x + jnp.square(y).sum(0), total, jax.vmap(self.change)(directions)), None

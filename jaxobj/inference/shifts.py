@@ -9,10 +9,10 @@ import numpy as np
 from jax import Array
 
 from jaxobj.inputs.arrays import is_floating
-from jaxobj.inputs.types import Loss
+from jaxobj.inputs.types import AnyArray, Loss
 
 
-def change_of(x: Array) -> Array:
+def change_of(x: AnyArray) -> Array:
     """0, with the derivatives of x where that is finite."""
     return jnp.where(jnp.isfinite(x), x - jax.lax.stop_gradient(x), 0)
 
@@ -27,7 +27,7 @@ def _ignores_shift(loss: Loss, prediction: Any, target: Any, place: int) -> Arra
     x = leaves[place]
 
     def total(x: Array) -> Array:
-        return loss(structure.unflatten([*leaves[:place], x, *leaves[place + 1 :]]), target).sum()
+        return loss(jax.tree.unflatten(structure, [*leaves[:place], x, *leaves[place + 1 :]]), target).sum()
 
     uneven = np.cos(np.arange(x.shape[-1]) ** 2.0)
     slope, bend = jax.linearize(jax.grad(total), x)
@@ -53,7 +53,7 @@ def without_shifts(loss: Loss, curved: Loss) -> Loss:
         leaves, structure = jax.tree.flatten(prediction)
         for place, mean in _shifts(loss, prediction, target):
             leaves[place] = leaves[place] - mean[..., None]
-        return curved(structure.unflatten(leaves), target)
+        return curved(jax.tree.unflatten(structure, leaves), target)
 
     return centred
 

@@ -11,9 +11,8 @@ from jax import Array
 
 from jaxobj.inference.estimates import Estimates
 from jaxobj.inference.footprint import BUDGET, Footprint
-from jaxobj.inference.gram import gram
 from jaxobj.inference.held import Held
-from jaxobj.inference.rank_one import has_rank_one_rows, hessian_roots
+from jaxobj.inference.rank_one import has_rank_one_rows, rank_one_hessian
 from jaxobj.inference.stream import Stream, as_batch_of
 from jaxobj.inputs.types import Loss
 from jaxobj.objectives.batch import Batch
@@ -25,7 +24,7 @@ from jaxobj.training.solver.flat import joined
 from jaxobj.training.solver.posed import OnVector
 
 _MOST_ROWS = 2048  # that are added in the working precision, before float64 takes over
-_LEAST_FOR_ROOTS = 32  # parameters. With fewer, a program of its own for the Hessian does not repay its compiling.
+_LEAST_FOR_RANK_ONE = 32  # parameters. With fewer, that program does not repay its compiling.
 _ROWS_ALONE = (
     "jo.covariance gives the model a few rows at a time, and each row alone. Put what has a value for each row in the "
     "batch, and not in a keyword, a closure or a loss's options, and let the model take any number of rows."
@@ -85,7 +84,7 @@ class RowSums:
 
     def _survey(self) -> tuple[list[tuple[int, ...]], int]:
         """The shape of a row's entries in each loss, and how many numbers a row holds for each direction."""
-        held, like, sizes = self.held, list(self.estimates.like), []
+        held, like, sizes = self.held, list(self.estimates.like), list[Footprint]()
         for count in 1, 2:
             chunk = self.stream.take(self.stream.live[:1].repeat(count))
 
@@ -133,12 +132,12 @@ class RowSums:
     def hessian(self, losses: tuple[Loss, ...]) -> np.ndarray:
         """That of the sum of the rows' values, under these losses."""
         row = self.stream.take(self.stream.live[:1])
-        if self.size < _LEAST_FOR_ROOTS or not has_rank_one_rows(self.held, self.estimates.like, row):
+        if self.size < _LEAST_FOR_RANK_ONE or not has_rank_one_rows(self.held, self.estimates.like, row):
             return self.bent(losses, np.eye(self.size))
-        program, total = self._compiled(hessian_roots, losses), np.zeros((self.size, self.size))
+        program, total = self._compiled(rank_one_hessian, losses), np.zeros((self.size, self.size))
         w, factors = jax.device_put((self.estimates.vector.astype(self.estimates.dtype), self.factors))
-        for roots in one_behind(program(w, x, factors, is_new) for _, x, is_new in self.stream.chunks(self.rows)):
-            total += gram(*roots)
+        for part in one_behind(program(w, x, factors, is_new) for _, x, is_new in self.stream.chunks(self.rows)):
+            total += np.asarray(part)
         return total
 
     def bent(self, losses: tuple[Loss, ...], directions: np.ndarray, at: np.ndarray | None = None) -> np.ndarray:
