@@ -49,23 +49,23 @@ def _floor(prediction, target):
     return jax.tree.map(lambda x: x + (target if target.shape == x.shape else 1), prediction)
 
 
+def case(suite: str, name: str, shape: tuple[int, ...], with_torch: bool = True) -> Row:
+    entry = peers.ALL[name]
+    args = jax.device_put(entry.data(np.random.default_rng(0), shape))
+    contenders = {OURS: jitted(jax.value_and_grad(functools.partial(jo.reduce_loss, entry.ours)), *args)}
+    for rival, loss in peers.rivals(name).items():
+        contenders[rival] = jitted(jax.value_and_grad(lambda p, y, loss=loss: loss(p, y).mean()), *args)
+    contenders["floor"] = jitted(_floor, *args, checked=False)
+    if with_torch and entry.torch and load_torch():
+        contenders["torch"] = torch_contender(entry.torch, *args)
+    return race(suite, f"{name} {shape}", contenders)
+
+
 def _suite(suite: str, entries: dict[str, peers.Entry], full: bool) -> Iterator[Row]:
     flat = [(2_000_000,)] + [(1_048_576,), (30_011, 100), (10_000_000,)] * full
     classes = [(4096, 1000), (131_072, 10)] + [(600_000, 2), (40_000, 64), (96, 100_000)] * full
     for name, entry in entries.items():
-        for shape in classes if entry.has_classes else flat:
-            args = jax.device_put(entry.data(np.random.default_rng(0), shape))
-            contenders = {
-                OURS: jitted(jax.value_and_grad(lambda p, y, f=entry.ours: jo.reduce_loss(f, p, y)), *args),
-                **{
-                    rival: jitted(jax.value_and_grad(lambda p, y, f=f: f(p, y).mean()), *args)
-                    for rival, f in peers.rivals(name).items()
-                },
-                "floor": jitted(_floor, *args, checked=False),
-            }
-            if entry.torch and load_torch():
-                contenders["torch"] = torch_contender(entry.torch, *args)
-            yield race(suite, f"{name} {shape}", contenders)
+        yield from (case(suite, name, shape) for shape in (classes if entry.has_classes else flat))
 
 
 def core(full: bool) -> Iterator[Row]:

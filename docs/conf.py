@@ -65,9 +65,10 @@ def _as_rst(app, what, name, value, options, lines):
 
 def _signature(app, what, name, value, options, signature, result):
     """Users build only the classes that are tuples."""
-    if what == "class" and not issubclass(value, tuple):
-        return "", None
-    return signature and (signature.replace("<function weights>", "weights"), None)
+    if signature is None:
+        return None
+    is_internal = what == "class" and not issubclass(value, tuple)
+    return "" if is_internal else signature.replace("<function weights>", "weights"), None
 
 
 def _name_role(role, raw, text, line, inliner):
