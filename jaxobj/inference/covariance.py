@@ -85,17 +85,23 @@ def covariance(
 ) -> Covariance[Params]:
     """How far the fitted `params` would vary over samples, or how sure a posterior is of them.
 
-    With H the Hessian of the objective as a sum over rows, `kind` is one of:
+    Args:
+        objective: from `jo.objective`, with a smooth loss. H below is its Hessian as a sum over rows.
+        params: the fit. Except for "laplace", it must be the objective's minimiser on this batch.
+        batch, **model_kwargs: as for calling the objective.
+        kind: one of these.
 
-    - "robust": H⁻¹ (Σ s sᵀ) H⁻¹ for the rows' centred scores s, or those of `clusters`. It holds for a wrong model.
-    - "likelihood": H⁻¹, for a negative log-likelihood. Weights count as repeated rows, and the penalty as a prior.
-    - "laplace": the same from the Fisher information, for networks and away from a minimum. `prior` adds a precision.
+            - "robust": H⁻¹ (Σ s sᵀ) H⁻¹ for the rows' centred scores s. It holds for a wrong model.
+            - "likelihood": H⁻¹, for an NLL. Weights count as repeated rows, and the penalty as a prior.
+            - "laplace": the same from the Fisher information, for networks and away from a minimum.
+        clusters: for "robust", a label for each row. Rows with one label may be correlated, and share a score.
+        select: which arrays to cover, in any form that `l1` takes. The others are held fixed.
+        prior: for "laplace", a scalar precision to add to every selected entry.
 
-    The leaves that `select` leaves out are held fixed.
+    Returns: a `Covariance`.
 
-    >>> import jaxobj as jo
     >>> mean = jo.objective(lambda m, _: m, jo.squared_error)
-    >>> round(float(covariance(mean, 2.0, (None, np.array([1.0, 2.0, 3.0]))).standard_errors), 4)
+    >>> round(float(jo.covariance(mean, 2.0, (None, np.array([1.0, 2.0, 3.0]))).standard_errors), 4)
     0.5774
     """
     data = model_loss_of(objective, "covariance")

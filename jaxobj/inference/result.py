@@ -73,7 +73,18 @@ class _Linearised:
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Covariance(Generic[Params]):
-    """Made by `covariance`. `params` holds the estimates."""
+    """What `covariance` returns, for P selected entries. It prints as a table of estimates and errors.
+
+    Attributes:
+        params, kind: as given.
+        standard_errors: a tree like the parameters, with 0 for those that were held fixed.
+        matrix: of shape (P, P), in float64 and in the order of `jax.tree.leaves`.
+        names: a name for each of its rows.
+
+    >>> mean = jo.objective(lambda m, _: m, jo.squared_error)
+    >>> jo.covariance(mean, 2.0, (None, np.array([1.0, 2.0, 3.0]))).matrix.round(4)
+    array([[0.3333]])
+    """
 
     params: Params
     kind: str
@@ -101,7 +112,18 @@ class Covariance(Generic[Params]):
         return self._estimates.names
 
     def variance(self, fn: Callable[[Params], Any]) -> Any:
-        """That of each entry of `fn(params)`, linearised. It is inf where that depends on a flat direction."""
+        """The variance of a function of the parameters, linearised. For a prediction, that is its epistemic variance.
+
+        Args:
+            fn: `fn(params)`, which returns floating-point arrays.
+
+        Returns: a variance for each entry of that result. It is inf where the entry depends on a flat direction.
+
+        >>> mean = jo.objective(lambda m, _: m, jo.squared_error)
+        >>> found = jo.covariance(mean, 2.0, (None, np.array([1.0, 2.0, 3.0])))
+        >>> round(float(found.variance(lambda m: 3 * m)), 4)
+        3.0
+        """
         linear = _Linearised(fn, self._estimates)
         variances = linear.squares(self._factor)
         if (flat := self._flat) is None:
@@ -117,7 +139,20 @@ class Covariance(Generic[Params]):
         return jax.tree.map(unless_flat, variances, linear.value, *map(linear.squares, (flat.along, flat.across)))
 
     def sample(self, fn: Callable[[Params], Any], key: Array, count: int) -> Any:
-        """`count` draws of `fn(params)`, linearised, on a new first axis. They do not move along flat directions."""
+        """Draws of a function of the parameters, linearised. They do not move along flat directions.
+
+        Args:
+            fn: as in `variance`.
+            key: a PRNG key.
+            count: how many to draw.
+
+        Returns: the result of `fn`, each array with a new first axis of length `count`.
+
+        >>> mean = jo.objective(lambda m, _: m, jo.squared_error)
+        >>> found = jo.covariance(mean, 2.0, (None, np.array([1.0, 2.0, 3.0])))
+        >>> found.sample(lambda m: m * np.ones(3), jax.random.key(0), 100).shape
+        (100, 3)
+        """
         count, linear = require_count("count", count), _Linearised(fn, self._estimates)
         normal = jax.random.normal(key, (count, self._factor.shape[1]), linear.dtype)
 

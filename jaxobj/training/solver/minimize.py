@@ -28,9 +28,19 @@ MAX_STEPS = 20_000
 
 @extensible
 class Solution(NamedTuple, Generic[Params]):
-    """`status` is a `Status`, as an integer array, and `converged` says that it is `CONVERGED`.
+    """What `minimize` returns.
 
-    `steps` counts evaluations of the objective. If not `converged`, `params` is the best point seen.
+    Attributes:
+        params: a tree like the start: the solution or, if it has not converged, the best point seen.
+        value: the objective there, a scalar.
+        converged: whether the status is `CONVERGED`.
+        steps: how many times the descent evaluated the objective.
+        status: a `Status`, as an integer array.
+
+    >>> lasso = jo.objective(lambda w, x: x @ w, jo.squared_error, penalty=jo.l1(0.5))
+    >>> found = jo.minimize(lasso, jnp.zeros(2), (jnp.eye(2), jnp.array([2.0, 0.3])))
+    >>> round(float(found.value), 3), bool(found.status == jo.Status.CONVERGED)
+    (0.92, True)
     """
 
     params: Params
@@ -73,15 +83,22 @@ def minimize(
 ) -> Solution[Params]:
     """Minimise `objective(params, batch)` from `params`, with exact zeros and no step size to choose.
 
-    By default it has converged when starting again would gain nothing beyond rounding, whatever the scale of the
-    data. Given a `tolerance`, it has when `kkt_residual` is within that. It works under `jit` and `vmap`.
+    It works under `jit` and `vmap`. `.params` and `.value` can be differentiated in all that the objective reads.
+    The derivative is the minimiser's, and is NaN unless it has converged.
 
-    `.params` and `.value` can be differentiated in all that the objective reads. The derivative is the minimiser's,
-    and is NaN unless it has converged.
+    Args:
+        objective: an `Objective`, or any function `(params, batch) -> scalar`.
+        params: the start, as any pytree. Its floating-point arrays are solved for.
+        batch: all the data, as the objective takes it.
+        tolerance: a scalar. It has converged when `kkt_residual` is within that. By default, it has when starting
+            again would gain nothing beyond rounding, whatever the scale of the data.
+        max_steps: the most evaluations of the objective that the descent may take.
+        **model_kwargs: passed to the model whole.
 
-    >>> import jaxobj as jo
+    Returns: a `Solution`. Read its `.converged`, since a solve that fails to converge does not raise.
+
     >>> lasso = jo.objective(lambda w, x: x @ w, jo.squared_error, penalty=jo.l1(0.5))
-    >>> minimize(lasso, jnp.zeros(2), (jnp.eye(2), jnp.array([2.0, 0.3]))).params.round(4).tolist()
+    >>> jo.minimize(lasso, jnp.zeros(2), (jnp.eye(2), jnp.array([2.0, 0.3]))).params.round(4).tolist()
     [1.5, 0.0]
     """
     posed, limits = Posed(objective, params, batch, model_kwargs), checked_limits(tolerance, max_steps)
@@ -139,9 +156,14 @@ def kkt_residual(objective: ObjectiveFunction, params: PyTree, batch: object, **
     For a zero weight that is how far the loss's gradient exceeds the L1 strength. Kinks in the loss, such as
     the hinge's, are not allowed for.
 
-    >>> import jaxobj as jo
+    Args:
+        objective, batch, **model_kwargs: as in `minimize`.
+        params: the point to check.
+
+    Returns: a scalar of at least 0, in the units of the gradient.
+
     >>> lasso = jo.objective(lambda w, x: w * x, jo.squared_error, penalty=jo.l1(1.0))
-    >>> float(kkt_residual(lasso, jnp.zeros(1), (1.0, 2.0)))
+    >>> float(jo.kkt_residual(lasso, jnp.zeros(1), (1.0, 2.0)))
     3.0
     """
     posed = Posed(objective, params, batch, model_kwargs)

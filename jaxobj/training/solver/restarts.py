@@ -17,11 +17,23 @@ from jaxobj.training.solver.verdict import Finding, Spectrum, examine
 
 
 class Status(enum.IntEnum):
-    """Why a solve ended."""
+    """Why a solve ended. Results hold it as an integer array, which `==` compares with these.
 
-    CONVERGED = 0  # Starting again from here gains nothing beyond rounding.
-    DIVERGED = 1  # The value is least only as some parameter runs off.
-    STALLED = 2  # No progress, and no proof of a minimum.
+    Attributes:
+        CONVERGED: starting again from here gains nothing beyond rounding, or the given tolerance is met.
+        DIVERGED: the value is least only as some parameter runs off, as with separable classes.
+        STALLED: no progress, and no proof of a minimum. Often float32 is too coarse.
+        MAX_STEPS: the steps ran out.
+        NON_FINITE: the value or the gradient is not finite.
+
+    >>> status = np.array([0, 0, 2])  # as in a Path
+    >>> [jo.Status(code).name for code in status[status != jo.Status.CONVERGED]]
+    ['STALLED']
+    """
+
+    CONVERGED = 0
+    DIVERGED = 1
+    STALLED = 2
     MAX_STEPS = 3
     NON_FINITE = 4
 
