@@ -17,6 +17,7 @@ project = html_title = "jaxobj"
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 root_doc = "README"
 include_patterns = ["README.md", "CHANGELOG.md", "docs/*.md"]
+exclude_patterns = [".*", "build"]  # so that a virtual environment is not walked
 nitpicky = True
 smartquotes = False
 myst_heading_anchors = 3
