@@ -42,13 +42,7 @@ def test_each_public_name_is_listed_once():
     assert set(LISTED) >= PUBLIC and len(set(LISTED)) == len(LISTED)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=pytest.mark.xfail(name == "LinearHead", reason="It has no Attributes:", strict=True))
-        for name in sorted({*PUBLIC, *LISTED})
-    ],
-)
+@pytest.mark.parametrize("name", sorted({*PUBLIC, *LISTED}))
 def test_arguments_result_and_example(name):
     value = attrgetter(name)(jo)
     text = inspect.cleandoc(value.__doc__ or type(value).__doc__ or "")

@@ -33,12 +33,16 @@ class _Arrays(NamedTuple):
 class LinearHead(_Arrays):
     """Logits that stand for `hidden @ kernel + bias`, without holding it.
 
-    `hidden` is (..., features), `kernel` is (features, classes) and `bias` is (classes,). Return it from a
-    model, or pass it to `reduce_loss`, with any loss that treats each token by itself. It may be a target too.
-    `tile` is the most tokens whose logits one device holds at a time, and by default suits the platform.
+    Return it from a model, or pass it to `reduce_loss`, with any loss that treats each token by itself. It may be a
+    target too.
 
-    >>> import jaxobj as jo
-    >>> head = LinearHead(jnp.ones((6, 3)), jnp.zeros((3, 4)), tile=2)
+    Attributes:
+        hidden: of shape (..., features), where the leading axes are the tokens.
+        kernel: of shape (features, classes).
+        bias: of shape (classes,), or None.
+        tile: the most tokens whose logits one device holds at a time. By default it suits the platform.
+
+    >>> head = jo.LinearHead(jnp.ones((6, 3)), jnp.zeros((3, 4)), tile=2)
     >>> round(float(jo.reduce_loss(jo.cross_entropy, head, jnp.zeros(6, int))), 4)
     1.3863
     """
