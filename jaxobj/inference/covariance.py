@@ -9,16 +9,18 @@ import numpy as np
 from jaxobj.inference import refusals
 from jaxobj.inference.curvature import Curvature
 from jaxobj.inference.estimates import Estimates
-from jaxobj.inference.likelihoods import require_likelihood, require_smooth, with_fisher_information
+from jaxobj.inference.likelihoods import require_likelihood, with_fisher_information
 from jaxobj.inference.priors import Prior
 from jaxobj.inference.result import Covariance, Flat
 from jaxobj.inference.shifts import without_shifts
-from jaxobj.inference.spread import cluster_numbers, spread_of
+from jaxobj.inference.spread import spread_of
 from jaxobj.inference.sums import RowSums
 from jaxobj.inputs.arrays import require_untraced
 from jaxobj.inputs.conversion import require_same_order
+from jaxobj.inputs.labels import label_numbers
 from jaxobj.inputs.trees import partition_trained, trainable
 from jaxobj.inputs.types import ArrayLike, Loss, Params, PyTree
+from jaxobj.losses.identity import require_smooth
 from jaxobj.objectives.loaders import unpacked
 from jaxobj.objectives.objective import Objective, batch_for, keywords_for, model_loss_of
 from jaxobj.penalties.penalty import as_strength
@@ -108,7 +110,7 @@ def covariance(
     rows = batch_for(objective, given, (model_kwargs, clusters))
     require_same_order(given, clusters)
     sums = RowSums(objective, estimates, rows, keywords_for(model_kwargs))
-    groups = None if clusters is None else cluster_numbers(clusters, sums.stream.count, sums.stream.live)
+    groups = None if clusters is None else label_numbers("clusters", clusters, sums.stream.count, sums.stream.live)
     if kind == "robust" and (sums.count if groups is None else groups.max() + 1) < 2:
         raise ValueError('kind="robust" measures the spread between live rows or clusters, so it needs at least two.')
 

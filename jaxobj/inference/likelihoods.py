@@ -1,7 +1,6 @@
-"""What inference knows of our losses: which are likelihoods, which have kinks, and their Fisher information."""
+"""What inference knows of our losses: which are likelihoods, and their Fisher information."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -9,20 +8,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxobj.inference.shifts import change_of
 from jaxobj.inputs.arrays import is_concrete
 from jaxobj.inputs.names import function_name
 from jaxobj.inputs.types import Loss
-from jaxobj.losses.binary import binary_cross_entropy, hinge, multilabel_cross_entropy
+from jaxobj.losses.binary import binary_cross_entropy, multilabel_cross_entropy
 from jaxobj.losses.censored import censored_nll
-from jaxobj.losses.location_scale import gaussian_mixture_nll, gaussian_nll, laplace_nll, student_t_nll
+from jaxobj.losses.identity import opened
+from jaxobj.losses.location_scale import gaussian_mixture_nll, gaussian_nll, student_t_nll
 from jaxobj.losses.log_link import gamma_nll, negative_binomial_nll, poisson_nll
-from jaxobj.losses.multiclass import cross_entropy, joint_nll, multiclass_hinge
+from jaxobj.losses.multiclass import cross_entropy, joint_nll
 from jaxobj.losses.ordinal import ordinal_nll
-from jaxobj.losses.regression import absolute_error, pinball
 from jaxobj.losses.zero_inflated import ZeroInflated
+from jaxobj.numerics.special import change_of
 
-_KINKED = absolute_error, pinball, laplace_nll, hinge, multiclass_hinge
 _NOT_FOR_A_LIKELIHOOD = {"label_smoothing": 0, "z_loss": 0, "positive_weight": 1}  # options, unless at these values
 
 
@@ -63,24 +61,9 @@ _LIKELIHOODS: dict[Any, Information | str | None] = {
 }
 
 
-def _opened(loss: Any) -> tuple[Any, dict[str, Any]]:
-    """The function or the class behind any `partial` and `jit`, and the options that it is given."""
-    if isinstance(loss, functools.partial):
-        inner, options = _opened(loss.func)
-        return inner, options | loss.keywords
-    if isinstance(loss, jax.stages.Wrapped) and hasattr(loss, "__wrapped__"):
-        return _opened(loss.__wrapped__)
-    return loss if inspect.isfunction(loss) else type(loss), {}
-
-
-def require_smooth(loss: Loss, consequence: str) -> None:
-    if _opened(loss)[0] in _KINKED:
-        raise ValueError(f"{function_name(loss)} has a kink, where all of its curvature lies, so {consequence}")
-
-
 def require_likelihood(loss: Loss, kind: str) -> None:
     """Raise for one of our losses that is no likelihood. Anyone else's is taken at their word."""
-    function, options = _opened(loss)
+    function, options = opened(loss)
     is_bent = any(
         name in options and not (is_concrete(options[name]) and (jnp.asarray(options[name]) == plain).all())
         for name, plain in _NOT_FOR_A_LIKELIHOOD.items()
@@ -101,7 +84,7 @@ def with_fisher_information(loss: Loss) -> Loss:
 
     With no slope, the model's own second derivatives drop out of the objective's Hessian.
     """
-    function, options = _opened(loss)
+    function, options = opened(loss)
     if (information := _LIKELIHOODS.get(function)) is None:
         known = ", ".join(f.__name__ for f, found in _LIKELIHOODS.items() if found is not None)
         raise ValueError(

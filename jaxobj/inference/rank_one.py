@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from jaxobj.inference.gram import gram
 from jaxobj.inference.held import Held
 from jaxobj.inference.stream import as_batch_of
 from jaxobj.inputs.arrays import is_floating
+from jaxobj.numerics.products import gram
 from jaxobj.tracing.programs import trace
 from jaxobj.training.solver.flat import joined
 

@@ -18,9 +18,9 @@ from jaxobj.inference.footprint import BUDGET, Footprint
 from jaxobj.inputs.arrays import is_floating, promoted
 from jaxobj.inputs.domains import require_count
 from jaxobj.inputs.types import Params
+from jaxobj.numerics.products import product
 from jaxobj.reduction.linear_head import with_logits
 from jaxobj.training.solver.flat import parted
-from jaxobj.training.solver.problem import product
 
 _SHOWN = 40  # rows of the table
 _PROBES = 8

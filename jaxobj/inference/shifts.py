@@ -9,12 +9,8 @@ import numpy as np
 from jax import Array
 
 from jaxobj.inputs.arrays import is_floating
-from jaxobj.inputs.types import AnyArray, Loss
-
-
-def change_of(x: AnyArray) -> Array:
-    """0, with the derivatives of x where that is finite."""
-    return jnp.where(jnp.isfinite(x), x - jax.lax.stop_gradient(x), 0)
+from jaxobj.inputs.types import Loss
+from jaxobj.numerics.special import change_of
 
 
 def _largest(x: Array) -> Array:

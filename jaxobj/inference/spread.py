@@ -8,9 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxobj.inference.gram import gram
 from jaxobj.inference.sums import RowSums, Scored, one_behind
-from jaxobj.training.solver.problem import product
+from jaxobj.numerics.products import gram, product
 
 
 class Spread(NamedTuple):
@@ -22,25 +21,6 @@ class Spread(NamedTuple):
     value_size: np.ndarray
     value_gap: np.ndarray
     squares: list[np.ndarray]  # G/(G − 1) · Σ (s − mean)(s − mean)ᵀ by row, and then by cluster, if asked for
-
-
-def cluster_numbers(clusters: object, count: int, live: np.ndarray, name: str = "clusters") -> np.ndarray:
-    """A number from 0 for each live row, from labels of any type."""
-    labels = np.asarray(clusters)
-    if labels.shape != (count,):
-        raise ValueError(f"{name} has shape {labels.shape}, but needs one label for each of the {count} rows.")
-    labels = labels[live]
-    try:
-        is_missing = labels != labels
-        if labels.dtype == object:
-            seen: dict[object, int] = {}
-            is_missing |= np.array([x is None for x in labels])
-            labels = np.array([seen.setdefault(x, len(seen)) for x in labels])
-    except TypeError:  # pandas's NA has no truth value, and a list has no hash.
-        raise ValueError(f"{name} must hold a number or a string for each live row, and none missing.") from None
-    if is_missing.any():
-        raise ValueError(f"{name} has no label in row {live[is_missing.argmax()]}. Give it one, or mask the row.")
-    return np.unique(labels, return_inverse=True)[1]
 
 
 @functools.partial(jax.jit, static_argnames="is_squared")

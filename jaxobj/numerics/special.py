@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxobj.inputs.types import Numeric
+from jaxobj.inputs.types import AnyArray, Numeric
 from jaxobj.numerics.cpu import log1p_unit, reciprocal
 from jaxobj.numerics.polynomials import horner
 
@@ -134,3 +134,8 @@ def stirling_error(x: Array, log_x: Array) -> Array:
 def stirling_error_and_slope(x: Array, log_x: Array) -> tuple[Array, Array]:
     """`stirling_error` and its derivative in log x."""
     return jax.jvp(stirling_error, (x, log_x), (x, jnp.ones_like(x)))
+
+
+def change_of(x: AnyArray) -> Array:
+    """0, with the derivatives of x where that is finite."""
+    return jnp.where(jnp.isfinite(x), x - jax.lax.stop_gradient(x), 0)

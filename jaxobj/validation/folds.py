@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxobj.inference.spread import cluster_numbers
 from jaxobj.inputs.conversion import is_sparse
 from jaxobj.inputs.domains import require_count
+from jaxobj.inputs.labels import label_numbers
 from jaxobj.objectives.objective import Objective, model_loss_of
 from jaxobj.objectives.parts import Parts
 from jaxobj.reduction.weighting import entry_weights, lined_up
@@ -46,7 +46,7 @@ def fold_numbers(posed: Posed, folds: Any, key: Array | None) -> np.ndarray:
     live = _live_rows(posed)
     numbers, rows = np.full(len(live), -1), np.flatnonzero(live)
     if np.ndim(folds):
-        numbers[rows] = cluster_numbers(folds, len(live), rows, "folds")
+        numbers[rows] = label_numbers("folds", folds, len(live), rows)
     elif (count := require_count("folds", folds)) > len(rows):
         raise ValueError(f"folds={count} is more than the {len(rows)} live rows. Use fewer.")
     else:

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxobj.inference.likelihoods import require_smooth
 from jaxobj.inference.stream import Stream, as_batch_of
 from jaxobj.inputs.trees import Others, partition_floats
+from jaxobj.losses.identity import require_smooth
 from jaxobj.objectives.model_loss import ModelLoss
 from jaxobj.objectives.objective import model_loss_of
 from jaxobj.reduction.linear_head import with_logits

@@ -9,7 +9,7 @@ import contextlib
 import numpy as np
 
 from jaxobj.inference.curvature import Curvature
-from jaxobj.training.paths.linear.metrics import inverse_root
+from jaxobj.numerics.cholesky import inverse_root
 
 
 def newton_steps(

@@ -6,8 +6,9 @@ import pytest
 import scipy.sparse
 
 import jaxobj as jo
-from jaxobj.inference import gram, sums
+from jaxobj.inference import sums
 from jaxobj.inference.covariance import _estimates
+from jaxobj.numerics import products
 from jaxobj.objectives.batch import as_batch
 from tests.inference.closed_forms import X, Y, assert_covariance, product, ridge, sandwich
 
@@ -17,7 +18,7 @@ pytestmark = pytest.mark.usefixtures("quick_compiles")
 @pytest.fixture(autouse=True)
 def _at_any_size(monkeypatch):
     monkeypatch.setattr(sums, "_LEAST_FOR_RANK_ONE", 0)
-    monkeypatch.setattr(gram, "_LEAST_TO_SPLIT", 2)
+    monkeypatch.setattr(products, "_LEAST_TO_SPLIT", 2)
     monkeypatch.setattr(sums, "_MOST_ROWS", 16)
 
 

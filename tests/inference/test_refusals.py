@@ -9,7 +9,8 @@ import pandas as pd
 import pytest
 
 import jaxobj as jo
-from jaxobj.inference.likelihoods import _KINKED, require_likelihood
+from jaxobj.inference.likelihoods import require_likelihood
+from jaxobj.losses.identity import _KINKED
 from tests.inference.closed_forms import LABELS, X, Y, product, ridge, softmax_fit
 from tests.table import TABLE
 

@@ -10,6 +10,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxobj.inputs.arrays import is_floating
 from jaxobj.inputs.types import PyTree
+from jaxobj.numerics.special import change_of
 from jaxobj.penalties.interface import Combined
 from jaxobj.penalties.placed import Placed
 from jaxobj.tracing.compiling import compiled
@@ -30,9 +31,7 @@ def held(tree: PyTree) -> Any:
 @jax.jit
 def _spoiled(results: PyTree, inputs: PyTree, is_sound: Array | bool = False) -> Any:
     """The results. Unless `is_sound`, their derivative in each of the inputs is NaN, as that of 0 · √0 is."""
-    moves = [
-        jnp.where(jnp.isfinite(x), x - jax.lax.stop_gradient(x), 0) for x in jax.tree.leaves(inputs) if is_floating(x)
-    ]
+    moves = [change_of(x) for x in jax.tree.leaves(inputs) if is_floating(x)]
     zero = 0 * jnp.sqrt(jnp.where(is_sound, 1, sum((x.sum().astype(jnp.float32) for x in moves), jnp.float32(0))))
     return jax.tree.map(lambda x: x + zero.astype(x.dtype), results)
 

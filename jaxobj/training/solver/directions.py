@@ -7,10 +7,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 
+from jaxobj.numerics.products import product
 from jaxobj.penalties.interface import Combined, LeafPenalty
 from jaxobj.penalties.kinds import L1
 from jaxobj.training.solver.lanes import choose
-from jaxobj.training.solver.problem import Point, product
+from jaxobj.training.solver.problem import Point
 
 _MANY, _FEW = 2048, 6  # parameters, and the pairs that are enough for as many under an L1
 

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 
+from jaxobj.numerics.products import product
 from jaxobj.penalties.kinds import L1
 from jaxobj.training.solver.lanes import choose, qr
-from jaxobj.training.solver.problem import Point, Problem, product
+from jaxobj.training.solver.problem import Point, Problem
 
 LARGEST = 256  # parameters, since the work of a step is their number squared
 _WALKS, _IDLE = 4, 8  # how many to try, and the laps without progress that end one

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxobj.numerics.cpu import by_platform
 from jaxobj.penalties.interface import Combined
 from jaxobj.penalties.kinds import L1, L2, Kind
 
@@ -29,11 +28,6 @@ class Point(NamedTuple):
     def energy(self, curvature: Array) -> Array:
         """The size of the terms that make up the value, which sets the scale of rounding."""
         return jnp.abs(self.value) + (curvature * self.w * self.w).sum()
-
-
-def product(a: Array, b: Array) -> Array:
-    """`a @ b` with every digit, which accelerators would round. On JAX 0.12, asking a CPU for that slows it."""
-    return by_platform(a, b, cpu=jnp.matmul, default=lambda a, b: jnp.matmul(a, b, precision="highest"))
 
 
 class Scaling(NamedTuple):

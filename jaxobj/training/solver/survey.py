@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxobj.numerics.products import product
 from jaxobj.penalties.interface import Combined
 from jaxobj.training.solver.lanes import in_any_lane, qr, when
-from jaxobj.training.solver.problem import PROBES, Point, Problem, Scaling, product
+from jaxobj.training.solver.problem import PROBES, Point, Problem, Scaling
 
 DENSE = 64  # The Hessian is whole for up to this many weights that the penalty does not vouch for.
 

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxobj.numerics.products import product
 from jaxobj.training.solver.descent import PASS, vanishing
 from jaxobj.training.solver.lanes import eigh, thin_svd
-from jaxobj.training.solver.problem import PROBES, Point, Problem, product
+from jaxobj.training.solver.problem import PROBES, Point, Problem
 from jaxobj.training.solver.survey import Survey, rank
 
 _RESOLVED = 16  # the least eigenvalue of the scaled Hessian that is more than rounding, in units of that

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxobj.numerics.cholesky import inverse_root
 from jaxobj.training.paths.linear.columns import Columns, DenseColumns
 from jaxobj.training.paths.linear.shrinking import Shrinker
 
@@ -49,18 +50,3 @@ def metric_for(columns: Columns, bends: np.ndarray, shrinker: Shrinker, independ
     return Metric(
         lambda x: x / stiffness + x @ directions.T * changes @ directions, stiffness, diagonal, False, independence
     )
-
-
-def inverse_root(matrix: np.ndarray) -> np.ndarray:
-    """The inverse of its Cholesky factor, by halves.
-
-    NumPy's own inverse is 5 times slower, and SciPy's runs in a second pool of threads that fights with NumPy's.
-    """
-    if len(matrix) <= 48:
-        return np.linalg.inv(np.linalg.cholesky(matrix))
-    k, root = len(matrix) // 2, np.zeros_like(matrix)
-    root[:k, :k] = first = inverse_root(matrix[:k, :k])
-    below = matrix[k:, :k] @ first.T
-    root[k:, k:] = second = inverse_root(matrix[k:, k:] - below @ below.T)
-    root[k:, :k] = -(second @ below) @ first
-    return root

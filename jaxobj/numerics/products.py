@@ -1,11 +1,16 @@
-"""The sum of the rows' outer products."""
+"""Products of matrices that keep every digit, on any platform."""
 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxobj.training.solver.problem import product
+from jaxobj.numerics.cpu import by_platform
 
 _LEAST_TO_SPLIT = 64
+
+
+def product(a: Array, b: Array) -> Array:
+    """`a @ b` with every digit, which accelerators would round. On JAX 0.12, asking a CPU for that slows it."""
+    return by_platform(a, b, cpu=jnp.matmul, default=lambda a, b: jnp.matmul(a, b, precision="highest"))
 
 
 def gram(rows: Array, factors: Array | None = None) -> Array:
