@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from jaxobj.inputs.arrays import is_floating, working_dtype
 from jaxobj.inputs.trees import Others, partition_trained
 from jaxobj.inputs.types import AnyArray, PyTree
+from jaxobj.numerics.vectors import parted_on_host
 from jaxobj.penalties.leaves import leaves_of, unboxed
 from jaxobj.penalties.selection import path_of
 
@@ -55,8 +55,7 @@ class Estimates:
 
     def as_tree(self, vector: np.ndarray) -> Any:
         """A tree like the parameters, with zeros for the floats that are held fixed."""
-        pieces = np.split(vector, np.cumsum([x.size for x in self.arrays])[:-1])
-        arrays: list[Array] = [jnp.asarray(x.reshape(y.shape), y.dtype) for x, y in zip(pieces, self.like, strict=True)]
+        arrays = list(map(jnp.asarray, parted_on_host(vector, self.like)))
         leaves = [jnp.zeros_like(x) if is_floating(x) else x for x in self.others.leaves]
         return dataclasses.replace(self.others, leaves=leaves).combine(arrays)
 

@@ -10,11 +10,11 @@ from jax import Array
 from jaxobj.inference.estimates import Estimates
 from jaxobj.inputs.arrays import promoted
 from jaxobj.inputs.trees import Others, partition_trained
+from jaxobj.numerics.vectors import joined, parted
 from jaxobj.penalties.kinds import L1, L2, Bounds
 from jaxobj.penalties.penalty import Penalty
 from jaxobj.tracing.compiling import compiled
 from jaxobj.tracing.programs import trace
-from jaxobj.training.solver.flat import joined, parted
 from jaxobj.training.solver.posed import OnVector
 
 

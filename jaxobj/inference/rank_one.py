@@ -14,8 +14,8 @@ from jaxobj.inference.held import Held
 from jaxobj.inference.stream import as_batch_of
 from jaxobj.inputs.arrays import is_floating
 from jaxobj.numerics.products import gram
+from jaxobj.numerics.vectors import joined
 from jaxobj.tracing.programs import trace
-from jaxobj.training.solver.flat import joined
 
 
 def _is_constant(fn: Callable[[list[Array]], Any], floats: list[Array]) -> bool:

@@ -18,9 +18,10 @@ from jaxobj.inference.footprint import BUDGET, Footprint
 from jaxobj.inputs.arrays import is_floating, promoted
 from jaxobj.inputs.domains import require_count
 from jaxobj.inputs.types import Params
+from jaxobj.numerics.blocks import even_size, in_blocks
 from jaxobj.numerics.products import product
+from jaxobj.numerics.vectors import parted
 from jaxobj.reduction.linear_head import with_logits
-from jaxobj.training.solver.flat import parted
 
 _SHOWN = 40  # rows of the table
 _PROBES = 8
@@ -62,13 +63,12 @@ class _Linearised:
 
     def squares(self, columns: np.ndarray) -> Any:
         """The sum of the squared changes along the columns."""
-        count = -(-columns.shape[1] // self.block)
-        padded = jnp.asarray(np.pad(columns.T, [(0, -columns.shape[1] % count), (0, 0)]), self.dtype)
+        blocks = jnp.asarray(in_blocks(columns.T, even_size(columns.shape[1], self.block)), self.dtype)
 
         def add(total: Any, directions: Array) -> tuple[Any, None]:
             return jax.tree.map(lambda x, y: x + jnp.square(y).sum(0), total, jax.vmap(self.change)(directions)), None
 
-        return jax.lax.scan(add, jax.tree.map(jnp.zeros_like, self.value), padded.reshape(count, -1, len(columns)))[0]
+        return jax.lax.scan(add, jax.tree.map(jnp.zeros_like, self.value), blocks)[0]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

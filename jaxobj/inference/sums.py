@@ -15,12 +15,13 @@ from jaxobj.inference.held import Held
 from jaxobj.inference.rank_one import has_rank_one_rows, rank_one_hessian
 from jaxobj.inference.stream import Stream, as_batch_of
 from jaxobj.inputs.types import Loss
+from jaxobj.numerics.blocks import even_size, in_blocks
+from jaxobj.numerics.vectors import joined, parted_on_host
 from jaxobj.objectives.batch import Batch
 from jaxobj.objectives.objective import Objective, model_loss_of
 from jaxobj.objectives.parts import Parts
 from jaxobj.tracing.compiling import compiled
 from jaxobj.tracing.programs import trace
-from jaxobj.training.solver.flat import joined
 from jaxobj.training.solver.posed import OnVector
 
 _MOST_ROWS = 2048  # that are added in the working precision, before float64 takes over
@@ -78,8 +79,8 @@ class RowSums:
         self.factors = (scales / self.unit).astype(estimates.dtype)
         most = BUDGET // (self.size + width + self.stream.row_size)
         rows = max(2, min(most, _MOST_ROWS, max(256, BUDGET // (width * self.size))))
-        self.rows = min(self.count, max(2, -(-self.count // -(-self.count // rows))))  # Even chunks overlap the least.
-        self.block = -(-self.size // -(-self.size // max(1, BUDGET // (self.rows * width))))  # directions at once
+        self.rows = min(self.count, max(2, even_size(self.count, rows)))  # Even chunks overlap the least.
+        self.block = even_size(self.size, max(1, BUDGET // (self.rows * width)))  # directions at once
         self._programs: dict[object, Callable[..., Any]] = {}
 
     def _survey(self) -> tuple[list[tuple[int, ...]], int]:
@@ -148,14 +149,7 @@ class RowSums:
         if (losses, block) not in self._programs:
             along = [jax.ShapeDtypeStruct((block, *x.shape), x.dtype) for x in like]
             self._programs[losses, block] = self._compiled(_bent, losses, along)
-        padded = np.pad(directions.T.astype(dtype), [(0, -count % block), (0, 0)])
-        pieces = np.split(padded, np.cumsum([x.size for x in like])[:-1], 1)
-        blocks = [
-            jax.device_put(
-                [x[i : i + block].reshape(block, *y.shape).astype(y.dtype) for x, y in zip(pieces, like, strict=True)]
-            )
-            for i in range(0, count, block)
-        ]
+        blocks = [jax.device_put(parted_on_host(x, like)) for x in in_blocks(directions.T.astype(dtype), block)]
         w, factors = jax.device_put(((self.estimates.vector if at is None else at).astype(dtype), self.factors))
         results = (
             (k, self._programs[losses, block](w, chunk, factors, is_new, along))

@@ -12,13 +12,14 @@ from jax import Array
 from jaxobj.inference.stream import Stream, as_batch_of
 from jaxobj.inputs.trees import Others, partition_floats
 from jaxobj.losses.identity import require_smooth
+from jaxobj.numerics.blocks import even_size, in_blocks
+from jaxobj.numerics.vectors import joined, parted
 from jaxobj.objectives.model_loss import ModelLoss
 from jaxobj.objectives.objective import model_loss_of
 from jaxobj.reduction.linear_head import with_logits
 from jaxobj.reduction.totals import weighted
 from jaxobj.tracing.compiling import compiled
 from jaxobj.tracing.programs import trace
-from jaxobj.training.solver.flat import joined, parted
 from jaxobj.training.solver.posed import OnVector, Posed
 from jaxobj.validation.folds import LANES
 
@@ -86,7 +87,7 @@ class Linearised:
         self._stream = Stream(posed.batch, self.data.parts)
         if (count := len(self._stream.live)) < 2:
             raise ValueError("Leave-one-out needs at least two live rows.")
-        self.count, self._rows = count, -(-count // -(-count // _ROWS))
+        self.count, self._rows = count, even_size(count, _ROWS)
         row = jax.tree.map(lambda x: x[0], self._stream.take(self._stream.live[:1]))
 
         def traced(shift: Any) -> Any:
@@ -114,6 +115,6 @@ class Linearised:
     def jacobian(self, w: np.ndarray, places: np.ndarray) -> np.ndarray:
         """For each of these weights, the derivative of each row's outputs."""
         program, size = compiled(_columns, self._program), min(len(w), _DIRECTIONS)
-        blocks = np.pad(places, (0, -len(places) % size if len(places) else size)).astype(np.int32).reshape(-1, size)
+        blocks = in_blocks(places.astype(np.int32), size)
         found = self._gathered(lambda _, chunk: [program(chunk, w, block) for block in blocks])
         return np.concatenate(found)[: len(places)]

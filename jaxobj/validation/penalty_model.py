@@ -7,11 +7,12 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxobj.numerics.blocks import in_blocks
+from jaxobj.numerics.vectors import parted
 from jaxobj.objectives.objective import Objective
 from jaxobj.penalties.kinds import L2, GroupLasso
 from jaxobj.penalties.placed import Placed
 from jaxobj.tracing.compiling import compiled
-from jaxobj.training.solver.flat import parted
 from jaxobj.training.solver.posed import OnVector, Posed, problem_at
 
 _DIRECTIONS = 128  # in one call
@@ -44,6 +45,5 @@ class PenaltyModel:
         places, program = np.flatnonzero(self.free[k]).astype(np.int32), compiled(_bent, self._programs)
         if self.is_diagonal or not len(places):
             return self._diagonal[places].astype(np.float64)
-        blocks = np.pad(places, (0, -len(places) % _DIRECTIONS)).reshape(-1, _DIRECTIONS)
-        found = [program(self._w[k], block) for block in blocks]
+        found = [program(self._w[k], block) for block in in_blocks(places, _DIRECTIONS)]
         return np.concatenate([np.asarray(x).take(places, 1) for x in found], dtype=np.float64)[: len(places)]

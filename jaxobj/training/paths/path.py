@@ -13,6 +13,7 @@ from jaxobj.inputs.arrays import is_array, require_untraced
 from jaxobj.inputs.conversion import as_array
 from jaxobj.inputs.domains import NON_NEGATIVE, require_count
 from jaxobj.inputs.types import ArrayLike, ObjectiveFunction, Params
+from jaxobj.numerics.vectors import parted_on_host
 from jaxobj.penalties.kinds import L2
 from jaxobj.progress import progress_bar
 from jaxobj.training.paths.layers import penalised_leaves
@@ -151,7 +152,6 @@ def checked_strengths(posed: Posed, strengths: int | ArrayLike) -> int | np.ndar
 
 def _stacked(posed: Posed, w: np.ndarray) -> Any:
     """The parameters with a first axis on every array, as `vmap` would give them."""
-    pieces = np.split(w, np.cumsum([x.size for x in posed.like])[:-1], 1)
-    floats = [piece.reshape(len(w), *x.shape).astype(x.dtype) for piece, x in zip(pieces, posed.like, strict=True)]
+    floats = parted_on_host(w, posed.like)
     fixed = [jnp.broadcast_to(x, (len(w), *x.shape)) if is_array(x) else x for x in posed.others.leaves]
     return dataclasses.replace(posed.others, leaves=fixed).combine(jax.device_put(floats))

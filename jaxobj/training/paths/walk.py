@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxobj.numerics.blocks import first_block
 from jaxobj.tracing.compiling import compiled
 from jaxobj.training.paths.blocks import FEW, Block, Tier, tiers
 from jaxobj.training.paths.layers import penalised_leaves
@@ -24,15 +25,12 @@ class Walker:
     def __init__(self, posed: Posed, limits: tuple, count: int) -> None:
         self._limits, self._lanes, self._tiers = limits, min(_LANES, count), tiers(posed)
         self._tier, self._dtype = next(self._tiers), posed.dtype
-        self._start = np.concatenate([np.asarray(x, posed.dtype).ravel() for x in posed.floats])
+        self._start = posed.start()
         self._starts: Any = self._start[None]
         self._scores: Any = np.zeros(0)
         self._curvature: Any = np.zeros_like(self._start)
         # A network that a strong penalty has zeroed has no gradient, and would stay so at every weaker one.
         self._is_warm = len(penalised_leaves(posed)) == 1
-
-    def _padded(self, x: np.ndarray) -> np.ndarray:
-        return x[np.minimum(np.arange(self._lanes), len(x) - 1)]
 
     def _run(self, strengths: np.ndarray, holds: bool) -> Block:
         tier, columns = self._tier, None
@@ -40,8 +38,8 @@ class Walker:
             scores = self._scores if self._scores.size else np.zeros(tier.inputs.shape[-1])
             columns = np.sort(np.argpartition(-scores, tier.capacity)[: tier.capacity]).astype(np.int32)
         args = (
-            self._padded(self._starts),
-            self._padded(strengths).astype(self._dtype),
+            first_block(self._starts, self._lanes),
+            first_block(strengths, self._lanes).astype(self._dtype),
             np.bool_(holds),
             columns,
             self._curvature,

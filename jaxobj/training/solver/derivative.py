@@ -11,10 +11,10 @@ from jax.custom_derivatives import SymbolicZero
 from jaxobj.inputs.arrays import is_floating
 from jaxobj.inputs.types import PyTree
 from jaxobj.numerics.special import change_of
+from jaxobj.numerics.vectors import parted
 from jaxobj.penalties.interface import Combined
 from jaxobj.penalties.placed import Placed
 from jaxobj.tracing.compiling import compiled
-from jaxobj.training.solver.flat import parted
 from jaxobj.training.solver.inverse import Hessian, Inverse
 from jaxobj.training.solver.posed import OnVector, problem_at
 from jaxobj.training.solver.problem import Point, Problem

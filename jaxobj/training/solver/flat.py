@@ -1,4 +1,4 @@
-"""A tree's trained arrays as one vector, and its penalty on that vector, so that compiling does not grow with them."""
+"""A tree's penalty on the one vector of its trained arrays, so that compiling does not grow with them."""
 
 import dataclasses
 import math
@@ -10,22 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxobj.inputs.arrays import leading, promoted
+from jaxobj.inputs.arrays import leading
 from jaxobj.penalties.interface import Combined
 from jaxobj.penalties.kinds import GroupLasso, Kind
 from jaxobj.penalties.placed import Placed
-from jaxobj.sharding import replicated
 
 _WITHOUT_EFFECT = {"strength": 0.0, "center": 0.0, "lower": -np.inf, "upper": np.inf}
-
-
-def joined(floats: Sequence[Array]) -> Array:
-    return jnp.concatenate([replicated(x).ravel() for x in promoted(*floats)])
-
-
-def parted(w: Array, like: Sequence[Any]) -> list[Array]:
-    pieces = jax.lax.split(w, [math.prod(x.shape) for x in like])
-    return [piece.reshape(x.shape).astype(x.dtype) for piece, x in zip(pieces, like, strict=True)]
 
 
 def flattened(penalty: Placed, floats: Sequence[Array], dtype: Any) -> Combined:

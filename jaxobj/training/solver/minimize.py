@@ -12,13 +12,13 @@ from jaxobj.inputs.conversion import as_array
 from jaxobj.inputs.domains import NON_NEGATIVE, require_count
 from jaxobj.inputs.results import extensible
 from jaxobj.inputs.types import ArrayLike, ObjectiveFunction, Params, PyTree
+from jaxobj.numerics.vectors import parted
 from jaxobj.penalties.interface import Combined
 from jaxobj.penalties.kinds import L2
 from jaxobj.penalties.placed import Placed
 from jaxobj.tracing.compiling import compiled
 from jaxobj.training.solver.derivative import held, tracers, with_derivative
 from jaxobj.training.solver.descent import Descent
-from jaxobj.training.solver.flat import parted
 from jaxobj.training.solver.posed import OnVector, Posed, problem_at, rows, value_and_gradient
 from jaxobj.training.solver.restarts import Ending, Status, solve
 from jaxobj.training.solver.stages import past_kinks, past_symmetries

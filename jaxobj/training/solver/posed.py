@@ -15,13 +15,14 @@ from jaxobj.inputs.conversion import is_sparse
 from jaxobj.inputs.trees import Others, partition_trained, trainable
 from jaxobj.inputs.types import Numeric, ObjectiveFunction, PyTree
 from jaxobj.numerics.cpu import by_platform
+from jaxobj.numerics.vectors import joined, parted
 from jaxobj.objectives.model_loss import ModelLoss
 from jaxobj.objectives.objective import Objective, batch_for, check_batch, keywords_for, penalized
 from jaxobj.penalties.interface import Combined
 from jaxobj.penalties.placed import Placed
 from jaxobj.tracing.compiling import on_device
 from jaxobj.tracing.programs import Program, trace
-from jaxobj.training.solver.flat import flattened, joined, parted
+from jaxobj.training.solver.flat import flattened
 from jaxobj.training.solver.problem import Problem
 
 
@@ -86,6 +87,10 @@ class Posed:
         # Moved once, for all the programs that read it.
         self.cleaned = jax.tree.map(lambda x: _moved(x) if isinstance(x, np.ndarray) else x, self.cleaned)
         self.smooth = on_device(Objective(data, self.objective.penalty.plain, self.objective.scales))
+
+    def start(self) -> np.ndarray:
+        """The given parameters as one vector on the host."""
+        return np.concatenate([np.asarray(x, self.dtype).ravel() for x in self.floats])
 
     def reweighted(self, weight: object) -> "Posed":
         """With this in place of the mask and the weights. It must leave out all that they do."""

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxobj.numerics.blocks import first_block
 from jaxobj.penalties.interface import Combined
 from jaxobj.tracing.compiling import compiled
 from jaxobj.training.paths.linear.columns import Columns, DenseColumns, SparseColumns
@@ -45,7 +46,7 @@ class LinearWalker:
         # A sparse product gains little from company, and a lone strength starts much nearer its solution.
         self._lanes, self._checked = min(_LANES if self._is_dense else 1, count), min(_CHECKED, count)
         self._all, self._independence = Shrinker(linear.unit.parts, linear.places), 1.0
-        start = np.concatenate([np.asarray(x, posed.dtype).ravel() for x in posed.floats])[linear.places]
+        start = posed.start()[linear.places]
         self._start = np.append(np.zeros_like(start[:-1]), start[-1] * self._has_intercept)
         self._bends = np.ones(linear.inputs.shape[0], posed.dtype)
         self._recent: list[_Lane] = []
@@ -145,7 +146,7 @@ class LinearWalker:
         left, failed, attempts, steps = strengths.astype(self._dtype), list[_Lane](), 0, 0
         urgent = np.zeros(len(self._start), bool)
         while len(left) and attempts < _ATTEMPTS:
-            now = left[np.minimum(np.arange(self._lanes), len(left) - 1)]
+            now = first_block(left, self._lanes)
             w, pulls = self._predicted(now)
             if failed:
                 near = [failed[min(k, len(failed) - 1)] for k in range(len(now))]
