@@ -8,9 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxobj.inference.stream import as_batch_of
-from jaxobj.inputs.trees import Others
+from jaxobj.inputs.trees import Others, copied
 from jaxobj.objectives.model_loss import ModelLoss
-from jaxobj.reduction.linear_head import with_logits
 
 
 class Held(NamedTuple):
@@ -21,18 +20,12 @@ class Held(NamedTuple):
     batch: Others
     kwargs: dict[str, Any]
 
-    def keywords(self) -> dict[str, Any]:
-        return jax.tree.map(lambda x: x, self.kwargs)  # a copy, whose NNX streams the model may draw from
-
-    def prediction(self, *args: Any, **kwargs: Any) -> Any:
-        """The model's, without its aux, and with any `LinearHead` as logits."""
-        output = self.data.model(*args, **kwargs)
-        return with_logits(output[0] if self.data.has_aux else output)
+    def prediction(self, floats: list[Array], chunk: list[Any]) -> Any:
+        inputs = as_batch_of(self.batch, chunk).inputs
+        return self.data.prediction(self.params.combine(floats), inputs, **copied(self.kwargs))
 
     def entries(self, floats: list[Array], chunk: list[Any]) -> list[Array]:
-        functions = [[loss] for loss in self.data.parts.losses]
-        params, batch = self.params.combine(floats), as_batch_of(self.batch, chunk)
-        return [x for (x,) in self.data.entries(functions, params, batch, self.keywords())]
+        return self.data.loss_entries(self.params.combine(floats), as_batch_of(self.batch, chunk), copied(self.kwargs))
 
     def values(self, floats: list[Array], chunk: list[Any], factors: Array) -> Array:
         """Each row's part of the objective."""

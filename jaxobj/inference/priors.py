@@ -23,10 +23,6 @@ def _plain(penalty: Penalty, others: Others, floats: list[Array], directions: Ar
     return joined(gradient), jax.lax.map(lambda x: joined(bend(parted(x, floats))), directions, batch_size=64)
 
 
-def _run(program: OnVector, w: Array, directions: Array) -> Any:
-    return program(w, directions)
-
-
 class Prior:
     """An L2 is exact, in float64. Plain functions are differentiated. A term with a kink that acts is refused."""
 
@@ -61,7 +57,7 @@ class Prior:
         like, dtype = self.estimates.like, self.estimates.dtype
         along, w = directions.T.astype(dtype), (self.estimates.vector if at is None else at).astype(dtype)
         program = OnVector.of(trace(_plain, list(like), along, fixed=(self.plain, self.estimates.others)), like)
-        return tuple(np.asarray(x, np.float64).T for x in compiled(_run, program)(w, along))
+        return tuple(np.asarray(x, np.float64).T for x in compiled(OnVector.__call__, program)(w, along))
 
     def slope(self) -> np.ndarray:
         return self._slope + self._of_plain(np.zeros((len(self._slope), 1)))[0]

@@ -1,6 +1,5 @@
 """A generalised linear model, where a row's Hessian has rank one, so the whole takes one symmetric product."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,7 +10,6 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
 from jaxobj.inference.held import Held
-from jaxobj.inference.stream import as_batch_of
 from jaxobj.inputs.arrays import is_floating
 from jaxobj.numerics.products import gram
 from jaxobj.numerics.vectors import joined
@@ -40,11 +38,9 @@ def has_rank_one_rows(held: Held, like: Sequence[jax.ShapeDtypeStruct], row: lis
     found = []
 
     def examine(floats: list[Array], row: list[Any]) -> None:
-        def predict(floats: list[Array]) -> Any:
-            return held.prediction(held.params.combine(floats), as_batch_of(held.batch, row).inputs, **held.keywords())
 
-        is_one = is_floating(x := predict(floats)) and x.size == 1
-        found.append(is_one and _is_constant(jax.grad(lambda floats: predict(floats).sum()), floats))
+        is_one = is_floating(x := held.prediction(floats, row)) and x.size == 1
+        found.append(is_one and _is_constant(jax.grad(lambda floats: held.prediction(floats, row).sum()), floats))
 
     trace(examine, list(like), row)
     return found[0]
@@ -57,12 +53,11 @@ def rank_one_hessian(held: Held, floats: list[Array], chunk: list[Any], factors:
         """The row's value when its prediction is shifted, and that prediction."""
         seen = []
 
-        def model(*args: Any, **kwargs: Any) -> Array:
-            seen.append(held.prediction(*args, **kwargs))
-            return seen[0] + shift.astype(seen[0].dtype)
+        def moved(prediction: Array) -> Array:
+            seen.append(prediction)
+            return prediction + shift.astype(prediction.dtype)
 
-        data = dataclasses.replace(held.data, model=model, has_aux=False)
-        return held._replace(data=data).values(floats, row, factors)[0], seen[0].sum()
+        return held._replace(data=held.data.followed_by(moved)).values(floats, row, factors)[0], seen[0].sum()
 
     def alone(row: list[Any], is_new: Array) -> tuple[Array, Array]:
         row, zero = jax.tree.map(lambda x: x[None], row), jnp.zeros((), factors.dtype)

@@ -1,6 +1,7 @@
 """An objective as a sum over rows: each row's score, and the curvature of all of them, from streamed chunks."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -13,12 +14,12 @@ from jaxobj.inference.estimates import Estimates
 from jaxobj.inference.footprint import BUDGET, Footprint
 from jaxobj.inference.held import Held
 from jaxobj.inference.rank_one import has_rank_one_rows, rank_one_hessian
-from jaxobj.inference.stream import Stream, as_batch_of
+from jaxobj.inference.stream import Stream
 from jaxobj.inputs.types import Loss
 from jaxobj.numerics.blocks import even_size, in_blocks
 from jaxobj.numerics.vectors import joined, parted_on_host
 from jaxobj.objectives.batch import Batch
-from jaxobj.objectives.objective import Objective, model_loss_of
+from jaxobj.objectives.objective import Objective, model_loss_of, scales_on_host
 from jaxobj.objectives.parts import Parts
 from jaxobj.tracing.compiling import compiled
 from jaxobj.tracing.programs import trace
@@ -56,10 +57,6 @@ def _bent(held: Held, floats: list[Array], chunk: list[Any], factors: Array, is_
     return jax.vmap(lambda x: joined(bend(x)))(along)
 
 
-def _run(program: OnVector, *args: Any) -> Any:
-    return program(*args)
-
-
 class RowSums:
     """The data term is `unit` times the sum of the rows' values, which are scaled to have weights of about 1.
 
@@ -72,7 +69,7 @@ class RowSums:
         self.held = Held(data, estimates.others, self.stream.others, kwargs)
         self.count, self.size = len(self.stream.live), len(estimates.vector)
         shapes, width = self._survey()
-        totals, scales = self.stream.weight_totals(shapes), np.array(objective.scales or [1.0], np.float64)
+        totals, scales = self.stream.weight_totals(shapes), scales_on_host(objective)
         self.unit, self.penalty_weight = totals.max() / self.count, 1.0
         if data.reduction == "mean":
             self.penalty_weight, scales = totals.max(), scales * totals.max() / np.where(totals == 0, np.inf, totals)
@@ -90,11 +87,8 @@ class RowSums:
             chunk = self.stream.take(self.stream.live[:1].repeat(count))
 
             def linear(floats: list[Array], chunk: list[Any], sizes: list[Footprint] = sizes) -> list[Array]:
-                def predict(floats: list[Array]) -> Any:
-                    inputs = as_batch_of(held.batch, chunk).inputs
-                    return held.prediction(held.params.combine(floats), inputs, **held.keywords())
 
-                entries = held.entries(floats, chunk)
+                entries, predict = held.entries(floats, chunk), functools.partial(held.prediction, chunk=chunk)
                 sizes.append(Footprint.of(jax.make_jaxpr(jax.linearize(predict, floats)[1])(floats).jaxpr))
                 return entries
 
@@ -120,7 +114,7 @@ class RowSums:
         data = dataclasses.replace(data, loss=Parts(tuple(losses), data.parts.names))
         args = list(like), self.stream.take(self.stream.live[: self.rows]), self.factors, np.ones(self.rows, bool)
         program = trace(lambda *xs: fn(Held(data, *xs[:3]), *xs[3:]), *args, *more, fixed=self.held[1:])
-        return compiled(_run, OnVector.of(program, like))
+        return compiled(OnVector.__call__, OnVector.of(program, like))
 
     def scores(self, order: np.ndarray | None = None) -> Iterator[tuple[slice, np.ndarray, Scored]]:
         """The live rows, or these, a chunk at a time: the chunk's span of them, which are new, and their scores."""

@@ -91,3 +91,8 @@ def trainable(params: Params) -> Params:
             "params holds no floating-point array to train. Start from jnp.zeros(...), or in NNX, from nnx.Param."
         )
     return in_native_order(params)
+
+
+def copied(tree: Params) -> Params:
+    """The same leaves in new containers, which a model may change, as it does in drawing from an NNX stream."""
+    return jax.tree.map(lambda x: x, tree)

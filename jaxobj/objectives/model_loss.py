@@ -19,7 +19,7 @@ from jaxobj.objectives.batch import Batch, Rows
 from jaxobj.objectives.cleaning import finite_where_masked
 from jaxobj.objectives.keys import move_streams_on, noting_draws, with_fresh_keys
 from jaxobj.objectives.parts import Parts
-from jaxobj.reduction.linear_head import LinearHead, is_head
+from jaxobj.reduction.linear_head import LinearHead, is_head, with_logits
 from jaxobj.reduction.reduce import loss_totals, weighted_entries
 from jaxobj.reduction.tiles import Tiles
 from jaxobj.reduction.totals import Extent, Totals
@@ -87,6 +87,23 @@ class ModelLoss:
         """w · f for each entry, with a list of functions f in place of each loss."""
         found, _ = self._run([functools.partial(weighted_entries, fs) for fs in functions], params, batch, kwargs)
         return found.values() if isinstance(found, Tiles) else found
+
+    def loss_entries(self, params: PyTree, batch: Batch, kwargs: dict[str, Any]) -> list[Array]:
+        """w · ℓ for each entry of each loss."""
+        return [x for (x,) in self.entries([[loss] for loss in self.parts.losses], params, batch, kwargs)]
+
+    def prediction(self, params: PyTree, inputs: PyTree, /, **kwargs: Any) -> Any:
+        """The model's, without its aux, and with any `LinearHead` as logits."""
+        output = self.model(params, inputs, **kwargs)
+        return with_logits(output[0] if self.has_aux else output)
+
+    def followed_by(self, change: Callable[[Any], PyTree]) -> "ModelLoss":
+        """The same losses of `change(prediction)`, which is called once for the whole batch."""
+
+        def model(*args: Any, **kwargs: Any) -> PyTree:
+            return change(self.prediction(*args, **kwargs))
+
+        return dataclasses.replace(self, model=model, has_aux=False, chunk_size=None)
 
     def _predict(self, params: PyTree, inputs: PyTree, weights: list[Any], kwargs: dict[str, Any]) -> tuple:
         inputs = finite_where_masked(inputs, live_in_any(weights)) if self.cleans_inputs else inputs

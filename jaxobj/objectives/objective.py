@@ -188,6 +188,11 @@ def model_loss_of(objective: Objective, user: str) -> ModelLoss:
     return objective.data
 
 
+def scales_on_host(objective: Objective) -> np.ndarray:
+    """Each loss's scale, which is 1 for a lone loss."""
+    return np.array(objective.scales or [1.0], np.float64)
+
+
 def unpack_of(objective: Objective) -> Callable[[Any], object] | None:
     return objective.data.unpack if isinstance(objective.data, ModelLoss) else None
 

@@ -10,7 +10,7 @@ from jaxobj.inputs.arrays import require_untraced
 from jaxobj.inputs.conversion import require_same_order
 from jaxobj.inputs.types import ArrayLike, Params
 from jaxobj.objectives.loaders import unpacked
-from jaxobj.objectives.objective import Objective, model_loss_of
+from jaxobj.objectives.objective import Objective, model_loss_of, scales_on_host
 from jaxobj.progress import progress_bar
 from jaxobj.training.paths.path import Path, as_path, checked_strengths, count_of, walked
 from jaxobj.training.solver.minimize import MAX_STEPS, checked_limits, named_statuses
@@ -79,7 +79,7 @@ def cross_validate(
             held_out = held_out_rows(plan, whole, bar)
         else:
             held_out = held_out_folds(posed, plan, whole, limits, bar)
-    mean, error = _summarised(held_out, np.array(objective.scales or [1.0], np.float64))
+    mean, error = _summarised(held_out, scales_on_host(objective))
     is_trusted = np.isfinite(mean) & (held_out.status == Status.CONVERGED).all(0)
     if not is_trusted.any():
         raise ValueError(

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxobj.objectives.objective import scales_on_host
 from jaxobj.training.paths.path import Walked
 from jaxobj.training.solver.restarts import Status
 from jaxobj.validation.folds import HeldOut, totals_at
@@ -19,7 +20,7 @@ def held_out_rows(model: Linearised, whole: Walked, bar: Any) -> HeldOut:
     penalty, (sums, totals) = PenaltyModel(posed, whole.w), totals_at(posed, whole.w)
     free = penalty.free & is_solved[:, None]
     _require_room(model, penalty, free)
-    factors = np.array(posed.objective.scales or [1.0], np.float64)
+    factors = scales_on_host(posed.objective)
     factors /= np.where(totals == 0, np.inf, totals) if model.data.reduction == "mean" else 1
     places = np.flatnonzero(free.any(0))
     probe = np.where(free, np.abs(whole.w), 0).max(0) * np.random.default_rng(0).standard_normal(free.shape[1], "f")

@@ -1,6 +1,5 @@
 """An objective seen from each row's predictions: how they move with the weights, and how its loss moves with them."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,13 +9,13 @@ import numpy as np
 from jax import Array
 
 from jaxobj.inference.stream import Stream, as_batch_of
-from jaxobj.inputs.trees import Others, partition_floats
+from jaxobj.inputs.trees import Others, copied, partition_floats
+from jaxobj.inputs.types import PyTree
 from jaxobj.losses.identity import require_smooth
 from jaxobj.numerics.blocks import even_size, in_blocks
 from jaxobj.numerics.vectors import joined, parted
 from jaxobj.objectives.model_loss import ModelLoss
 from jaxobj.objectives.objective import model_loss_of
-from jaxobj.reduction.linear_head import with_logits
 from jaxobj.reduction.totals import weighted
 from jaxobj.tracing.compiling import compiled
 from jaxobj.tracing.programs import trace
@@ -46,15 +45,12 @@ def _row(data: ModelLoss, params: Others, rest: Others, kwargs: dict, floats: li
     """One row alone, so that a prediction that all rows share is its own too. `shift` is added to its outputs."""
     batch, seen = as_batch_of(rest, jax.tree.map(lambda x: x[None], row)), []
 
-    def model(*args: Any, **kwargs: Any) -> Any:
-        output = data.model(*args, **kwargs)
-        arrays, others = partition_floats(with_logits(output[0] if data.has_aux else output))
+    def shifted(prediction: PyTree) -> PyTree:
+        arrays, others = partition_floats(prediction)
         seen.append(joined(arrays))
         return others.combine(parted(seen[0] + shift, arrays))
 
-    shifted = dataclasses.replace(data, model=model, has_aux=False, chunk_size=None)
-    functions, keywords = [[loss] for loss in data.parts.losses], jax.tree.map(lambda x: x, kwargs)
-    entries = [x for (x,) in shifted.entries(functions, params.combine(floats), batch, keywords)]
+    entries = data.followed_by(shifted).loss_entries(params.combine(floats), batch, copied(kwargs))
     weights = map(weighted, map(jnp.ones_like, entries), data.parts.weights(batch))
     return Row(seen[0], *(jnp.stack([x.sum() for x in xs]) for xs in (entries, weights)))
 

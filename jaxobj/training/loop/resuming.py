@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxobj.inputs.arrays import is_key, widened, working_dtype
 from jaxobj.inputs.conversion import as_arrays
+from jaxobj.inputs.trees import copied
 from jaxobj.inputs.types import PyTree
 from jaxobj.tracing.compiling import on_device
 from jaxobj.training.accumulate import AccumulateState, checked_state
@@ -87,5 +88,5 @@ def as_fit(setup: Setup, carry: Carry, history: np.ndarray, epochs: int, shuffle
         if x is not y or x.dtype != dtype
     }
     position = Position(epochs, int(carry.step), shuffler, carry.tally and carry.tally._asdict(), held)
-    model_state = jax.tree.map(lambda x: x, carry.model_state)
+    model_state = copied(carry.model_state)
     return Fit(setup.params(shown, carry.own_state), history, plain(carry.state), model_state, position)

@@ -11,7 +11,7 @@ import optax
 from jax import Array
 
 from jaxobj.inputs.arrays import is_floating, promoted
-from jaxobj.inputs.trees import Others
+from jaxobj.inputs.trees import Others, copied
 from jaxobj.inputs.types import PyTree
 from jaxobj.numerics.sums import dot
 from jaxobj.objectives.keys import with_fresh_keys
@@ -62,7 +62,7 @@ class Setup:
     def keywords(self, carry: Carry) -> dict[str, Any]:
         """The model's, as copies that it may change."""
         kwargs = with_fresh_keys(None, self.kwargs, carry.step)[1]
-        return kwargs if carry.model_state is None else kwargs | {"state": jax.tree.map(lambda x: x, carry.model_state)}
+        return kwargs if carry.model_state is None else kwargs | {"state": copied(carry.model_state)}
 
 
 class Outcome(NamedTuple):

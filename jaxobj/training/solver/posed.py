@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxobj.inputs.arrays import is_concrete, is_floating, promoted, working_dtype
 from jaxobj.inputs.conversion import is_sparse
-from jaxobj.inputs.trees import Others, partition_trained, trainable
+from jaxobj.inputs.trees import Others, copied, partition_trained, trainable
 from jaxobj.inputs.types import Numeric, ObjectiveFunction, PyTree
 from jaxobj.numerics.cpu import by_platform
 from jaxobj.numerics.vectors import joined, parted
@@ -108,8 +108,7 @@ class Posed:
             smooth: Objective, others: Others, batch: Any, kwargs: dict, floats: list, factor: Array, *xs: Array
         ) -> Any:
             batch = batch if inputs is None else batch._replace(inputs=batch.inputs.combine(xs))
-            # The keywords are a copy, whose NNX streams the model may draw from.
-            return fn(smooth, others.combine, lambda: jax.tree.map(lambda x: x, kwargs), batch, floats, factor)
+            return fn(smooth, others.combine, lambda: copied(kwargs), batch, floats, factor)
 
         batch = self.cleaned if inputs is None else self.cleaned._replace(inputs=inputs)
         factor = jax.ShapeDtypeStruct((), self.dtype)
@@ -163,6 +162,4 @@ def rows(smooth: Objective, tree: Callable, keywords: Callable, batch: Any, floa
     """The loss's entries as a vector. A plain function has none, and its gradient stands in."""
     if not isinstance(data := smooth.data, ModelLoss):
         return joined(value_and_gradient(smooth, tree, keywords, batch, floats, factor)[1])
-    return joined(
-        jax.tree.leaves(data.entries([[loss] for loss in data.parts.losses], tree(floats), batch, keywords()))
-    )
+    return joined(data.loss_entries(tree(floats), batch, keywords()))
