@@ -12,8 +12,10 @@ from jax import Array
 
 from jaxobj.inputs.arrays import is_key
 from jaxobj.inputs.conversion import is_sparse
+from jaxobj.inputs.sparse import bcoo, by_row
 from jaxobj.objectives.batch import Batch, Rows
 from jaxobj.objectives.parts import Parts
+from jaxobj.reduction.weighting import live_indices
 from jaxobj.sharding import take_rows
 
 
@@ -27,19 +29,16 @@ class _Padded:
     shape: tuple[int, ...] = jax.tree.static()  # of one row
 
     def matrix(self) -> Any:
-        from jax.experimental.sparse import BCOO  # Imported here to keep `import jaxobj` quick.
-
         count, width = self.data.shape[:2]
         rows = jnp.repeat(jnp.arange(count, dtype=self.columns.dtype), width)
         indices = jnp.column_stack([rows, self.columns.reshape(count * width, self.columns.shape[2])])
-        return BCOO((self.data.reshape(count * width, *self.data.shape[2:]), indices), shape=(count, *self.shape))
+        return bcoo(self.data.reshape(count * width, *self.data.shape[2:]), indices, (count, *self.shape))
 
 
 class _SparseSource:
     def __init__(self, x: Any) -> None:
         self.data, self.indices, self.shape = np.asarray(x.data), np.asarray(x.indices), x.shape
-        self.order = np.argsort(self.indices[:, 0], kind="stable")
-        self.starts = np.searchsorted(self.indices[self.order, 0], np.arange(x.shape[0] + 1))
+        self.order, self.starts = by_row(self.indices, x.shape[0])
         self.width = int(np.diff(self.starts).max())
 
     def take(self, index: np.ndarray) -> _Padded:
@@ -78,10 +77,7 @@ class Stream:
         self.weights = [None if x is None else np.asarray(x) for x in parts.weights(batch)]
         rows = Rows.of(Batch(batch.inputs, batch.targets, None, parts.named(self.weights)), 1)
         self.count, self.others, self.sources = rows.count, rows.others, list(map(_source, rows.arrays))
-        live = np.zeros(self.count, bool)
-        for x in self.weights:
-            live |= True if x is None else x.any(tuple(range(1, x.ndim)))
-        self.live = np.flatnonzero(live)
+        self.live = live_indices(self.weights, self.count)
         if not self.live.size:
             raise ValueError("There is no live row: the batch is empty or wholly masked.")
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from jax.experimental.sparse import BCOO
 
 
-def _bcoo(data: Array, indices: Array, shape: tuple[int, ...]) -> "BCOO":
+def bcoo(data: Array, indices: Array, shape: tuple[int, ...]) -> "BCOO":
     from jax.experimental.sparse import BCOO  # Imported here to keep `import jaxobj` quick.
 
     return BCOO((data, indices), shape=shape)
@@ -31,7 +31,7 @@ def as_bcoo(name: str, x: Any) -> "BCOO":
         # Up to an eighth more entries, out of range and so ignored, let a stream's batches share a few programs.
         spare = -x.nnz % max(16, 2 ** (int(x.nnz).bit_length() - 4)) if x.nnz else 1
         indices = np.vstack([np.column_stack(x.coords), np.tile(x.shape, (spare, 1))])
-        return _bcoo(jnp.asarray(np.pad(any_array(name, x.data), (0, spare))), jnp.asarray(indices), x.shape)
+        return bcoo(jnp.asarray(np.pad(any_array(name, x.data), (0, spare))), jnp.asarray(indices), x.shape)
     if is_instance(x, "jax.experimental.sparse", "BCSR"):
         x = x.to_bcoo()
     if not is_instance(x, "jax.experimental.sparse", "BCOO"):
@@ -40,7 +40,13 @@ def as_bcoo(name: str, x: Any) -> "BCOO":
 
 
 def with_data(x: "BCOO", data: Array) -> "BCOO":
-    return _bcoo(data, x.indices, x.shape)
+    return bcoo(data, x.indices, x.shape)
+
+
+def by_row(indices: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The order that sorts the entries by row, and where in it each of `count` rows starts and the last ends."""
+    order = np.argsort(indices[:, 0], kind="stable")
+    return order, np.searchsorted(indices[order, 0], np.arange(count + 1))
 
 
 @jax.tree_util.register_dataclass
@@ -57,8 +63,7 @@ class SparseRows:
     @classmethod
     def of(cls, x: "BCOO", taken: int) -> "SparseRows":
         indices = np.asarray(x.indices)
-        order = np.argsort(indices[:, 0], kind="stable")
-        starts = np.searchsorted(indices[order, 0], np.arange(x.shape[0] + 1))
+        order, starts = by_row(indices, x.shape[0])
         capacity = int(np.sort(np.diff(starts))[-taken:].sum())
         return cls(x.data[order], jnp.asarray(indices[order, 1:], jnp.int32), jnp.asarray(starts), x.shape, capacity)
 
@@ -68,4 +73,4 @@ class SparseRows:
         rows = jnp.searchsorted(ends, slots, "right")  # A spare slot gets a row out of range, which BCOO ignores.
         source = jnp.where(rows < len(index), (self.starts[index + 1] - ends)[rows] + slots, len(self.data))
         data = self.data.at[source].get(mode="fill", fill_value=0)
-        return _bcoo(data, jnp.column_stack([rows, self.columns[source]]), (len(index), *self.shape[1:]))
+        return bcoo(data, jnp.column_stack([rows, self.columns[source]]), (len(index), *self.shape[1:]))

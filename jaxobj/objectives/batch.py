@@ -137,10 +137,10 @@ def _has_rows(x: object) -> bool:
     return x.ndim > 0 if is_array(x) else is_sparse(x)
 
 
-def is_empty(batch: Batch) -> bool:
-    """Whether the targets, or else the inputs, have no rows."""
+def row_count(batch: Batch) -> int | None:
+    """That of the targets, or else of the inputs, and None if neither has rows."""
     arrays = filter(_has_rows, jax.tree.leaves((batch.targets, batch.inputs), is_sparse))
-    return next((not x.shape[0] for x in arrays), False)
+    return next((x.shape[0] for x in arrays), None)
 
 
 @jax.tree_util.register_dataclass

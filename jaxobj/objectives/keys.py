@@ -1,4 +1,4 @@
-"""Fresh randomness for each piece of a batch or step of a loop."""
+"""Fresh randomness for each piece of a batch or step of a loop, and for shuffling on the host."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -33,6 +33,12 @@ def _folded(tree: Params, number: Array | np.integer) -> Params:
         return jnp.vectorize(lambda key: jax.random.fold_in(key, number))(x) if is_key(x) else x
 
     return jax.tree.map(fold, tree)
+
+
+def host_generator(key: Array | None) -> np.random.Generator:
+    """NumPy's, seeded by this key or else by key 0. Checkpoints hold its state, so it is always a PCG64."""
+    seed = np.asarray(jax.random.key_data(jax.random.key(0) if key is None else key))
+    return np.random.Generator(np.random.PCG64(seed))
 
 
 def moved_on(key: Array) -> Array:

@@ -55,6 +55,15 @@ def live_rows(weights: AnyArray) -> Array:
     return jnp.any(is_live(weights), tuple(range(1, weights.ndim)))
 
 
+def live_indices(weights: Sequence[AnyArray | None], count: int) -> np.ndarray:
+    """Which of `count` rows have a live entry in any of several losses, on the host."""
+    live = np.zeros(count, bool)
+    for w in weights:
+        rows = np.array(True) if w is None else np.asarray(np.any(w, tuple(range(1, w.ndim))))
+        live |= np.asarray(lined_up(rows, live.shape))
+    return np.flatnonzero(live)
+
+
 def live_in_any(weights: Sequence[AnyArray | None]) -> AnyArray | None:
     """Where any of several losses is live, on the leading axes that their weights have in common."""
     if any(w is None for w in weights):

@@ -13,7 +13,7 @@ from jax import Array
 from jaxobj.inputs.arrays import require_untraced
 from jaxobj.inputs.results import extensible
 from jaxobj.inputs.types import Loss, PyTree
-from jaxobj.objectives.batch import Batch, is_empty
+from jaxobj.objectives.batch import Batch, row_count
 from jaxobj.objectives.keys import with_fresh_keys
 from jaxobj.objectives.loaders import is_one_batch, length_of
 from jaxobj.objectives.model_loss import ModelLoss
@@ -85,7 +85,7 @@ def _tables(
         return tables
 
     scan, lengths, pending = Scan(step, *fixed, longest=longest), window_lengths(longest), None
-    numbered = ((number, batch) for number, batch in enumerate(batches) if not is_empty(batch))
+    numbered = ((number, batch) for number, batch in enumerate(batches) if row_count(batch) != 0)
     # Batches are kept until they have been checked, so no more than a few large ones are sent at once.
     while sent := [(run, scan(None, run)[1]) for run in scan.runs(itertools.islice(numbered, next(lengths)), 8)]:
         if pending is not None:

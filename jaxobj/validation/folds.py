@@ -8,12 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxobj.inputs.conversion import is_sparse
 from jaxobj.inputs.domains import require_count
 from jaxobj.inputs.labels import label_numbers
+from jaxobj.objectives.batch import row_count
+from jaxobj.objectives.keys import host_generator
 from jaxobj.objectives.objective import Objective, model_loss_of
 from jaxobj.objectives.parts import Parts
-from jaxobj.reduction.weighting import entry_weights, lined_up
+from jaxobj.reduction.weighting import entry_weights, live_indices
 from jaxobj.tracing.compiling import compiled
 from jaxobj.training.paths.path import Walked, walked
 from jaxobj.training.solver.posed import OnVector, Posed
@@ -31,27 +32,18 @@ def _parts(posed: Posed) -> Parts:
     return model_loss_of(posed.objective, "cross_validate").parts
 
 
-def _live_rows(posed: Posed) -> np.ndarray:
-    arrays = jax.tree.leaves((posed.batch.targets, posed.batch.inputs), is_sparse)
-    live = np.zeros(next((x.shape[0] for x in arrays if getattr(x, "ndim", 0)), 0), bool)
-    for w in _parts(posed).weights(posed.batch):
-        live |= True if w is None else lined_up(np.asarray(np.any(w, tuple(range(1, w.ndim)))), live.shape)
-    return live
-
-
 def fold_numbers(posed: Posed, folds: Any, key: Array | None) -> np.ndarray:
     """Each row's, from 0, and −1 for one that is masked. Padding moves no row to another fold."""
     if isinstance(folds, str):
         raise ValueError(f'folds must be a count, a label for each row or "leave-one-out", but is {folds!r}.')
-    live = _live_rows(posed)
-    numbers, rows = np.full(len(live), -1), np.flatnonzero(live)
+    numbers = np.full(row_count(posed.batch) or 0, -1)
+    rows = live_indices(_parts(posed).weights(posed.batch), len(numbers))
     if np.ndim(folds):
-        numbers[rows] = label_numbers("folds", folds, len(live), rows)
+        numbers[rows] = label_numbers("folds", folds, len(numbers), rows)
     elif (count := require_count("folds", folds)) > len(rows):
         raise ValueError(f"folds={count} is more than the {len(rows)} live rows. Use fewer.")
     else:
-        seed = np.asarray(jax.random.key_data(jax.random.key(0) if key is None else key))
-        numbers[rows] = np.random.default_rng(seed).permutation(len(rows)) % count
+        numbers[rows] = host_generator(key).permutation(len(rows)) % count
     if numbers.max(initial=0) < 1:
         raise ValueError("Cross-validation needs at least two folds with live rows: one to fit, and one to hold out.")
     return numbers

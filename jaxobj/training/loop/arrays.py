@@ -12,6 +12,7 @@ from jax import Array
 
 from jaxobj.inputs.types import PyTree
 from jaxobj.objectives.batch import Rows, with_arrays
+from jaxobj.objectives.keys import host_generator
 from jaxobj.objectives.model_loss import ModelLoss
 from jaxobj.tracing.compiling import compiled, on_device
 from jaxobj.tracing.programs import Program, trace
@@ -61,7 +62,7 @@ class Arrays:
     longest = 4096
     tally = None
 
-    def __init__(self, setup: Setup, batch: PyTree, size: int, key: Array, shuffler: np.ndarray | None) -> None:
+    def __init__(self, setup: Setup, batch: PyTree, size: int, key: Array | None, shuffler: np.ndarray | None) -> None:
         data = setup.objective.data
         rows = Rows.of(batch if isinstance(data, ModelLoss) else with_arrays("data", batch), size)
         if not rows.count:
@@ -118,9 +119,10 @@ class Arrays:
         return Window(length, batch, run)
 
 
-def _generator(key: Array, words: np.ndarray | None) -> np.random.Generator:
-    bits = np.random.PCG64(np.asarray(jax.random.key_data(key)))
+def _generator(key: Array | None, words: np.ndarray | None) -> np.random.Generator:
+    generator = host_generator(key)
     if words is not None:
         state, inc, has, held = (int.from_bytes(x.tobytes(), "little") for x in np.asarray(words, "<u4"))
+        bits = generator.bit_generator
         bits.state = {**bits.state, "state": {"state": state, "inc": inc}, "has_uint32": has, "uinteger": held}
-    return np.random.Generator(bits)
+    return generator

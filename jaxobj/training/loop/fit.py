@@ -5,7 +5,6 @@ import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -74,7 +73,6 @@ def fit(
     source: Arrays | Stream
     if is_one_batch(data, unpack_of(objective)):
         size = 32 if batch_size is None else require_count("batch_size", batch_size)
-        key = jax.random.key(0) if key is None else key
         source = Arrays(setup, batch_for(objective, data, model_kwargs), size, key, position.shuffler)
     elif batch_size is not None:
         raise ValueError("batch_size cuts up arrays, but data is an iterable of batches. Leave it out.")
