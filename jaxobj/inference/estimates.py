@@ -13,8 +13,8 @@ from jaxobj.inputs.arrays import is_floating, working_dtype
 from jaxobj.inputs.trees import Others, partition_trained
 from jaxobj.inputs.types import AnyArray, PyTree
 from jaxobj.numerics.vectors import parted_on_host
-from jaxobj.penalties.leaves import leaves_of, unboxed
-from jaxobj.penalties.selection import path_of
+from jaxobj.penalties.leaves import leaves_of
+from jaxobj.penalties.selection import entry_names
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,9 +62,4 @@ class Estimates:
     @functools.cached_property
     def names(self) -> list[str]:
         leaves = list(leaves_of(self.params))
-        paths = [path_of(unboxed(leaves[i])) or "params" for i in self.places]
-        return [
-            path + (str(list(index)) if index else "")
-            for path, x in zip(paths, self.arrays, strict=True)
-            for index in np.ndindex(x.shape)
-        ]
+        return [name for i in self.places for name in entry_names(leaves[i])]

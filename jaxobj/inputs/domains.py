@@ -33,6 +33,7 @@ class Domain(NamedTuple):
 
 
 FRACTION = Domain(lambda x: (x >= 0) & (x <= 1), "between 0 and 1")
+POSITIVE_FRACTION = Domain(lambda x: (x > 0) & (x <= 1), "above 0 and at most 1")
 NON_NEGATIVE = Domain(lambda x: (x >= 0) & (x < np.inf), "finite and at least 0")
 POSITIVE = Domain(lambda x: (x > 0) & (x < np.inf), "finite and above 0")
 

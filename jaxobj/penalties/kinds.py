@@ -33,6 +33,10 @@ class Kind(LeafPenalty):
     def at(self, strength: Numeric) -> Self:
         return dataclasses.replace(self, strength=strength)
 
+    def norms_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """An array's shape, with length 1 along `axes`."""
+        return tuple(1 if {k, k - len(shape)} & set(self.axes) else n for k, n in enumerate(shape))
+
     def _offset(self, w: Array) -> Array:
         return w if self.center is None else w - self.center
 

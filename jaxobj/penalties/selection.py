@@ -22,6 +22,12 @@ def path_of(leaf: Leaf) -> str:
     return "/".join(leaf.path)
 
 
+def entry_names(leaf: Leaf) -> list[str]:
+    """A name for each entry of a leaf, such as "head/kernel[0, 1]"."""
+    name = path_of(unboxed(leaf)) or "params"
+    return [f"{name}{list(index) if index else ''}" for index in np.ndindex(np.shape(leaf.value))]
+
+
 def _is_flag(x: Any) -> bool:
     return is_concrete(x) and np.ndim(x) == 0 and np.asarray(x).dtype == bool
 

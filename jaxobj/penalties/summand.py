@@ -77,7 +77,7 @@ def _misfit(kind: Kind, shape: tuple[int, ...], values: dict[str, Numeric]) -> s
             return f"does not begin with the {len(kind.ids)} of groups=. Give an id for each index of its first axis"
         shapes["factors"] = (kind.count,)
     elif kind.axes:
-        shapes["factors"] = tuple(1 if {k, k - len(shape)} & set(kind.axes) else n for k, n in enumerate(shape))
+        shapes["factors"] = kind.norms_shape(shape)
     for name, x in values.items():
         found, wanted = np.shape(x), shapes[name]
         if found and (len(found) != len(wanted) or any(n not in (1, m) for n, m in zip(found, wanted, strict=True))):

@@ -9,8 +9,8 @@ from matplotlib.axes import Axes
 
 from jaxobj.inputs.arrays import is_floating
 from jaxobj.inputs.types import PyTree
-from jaxobj.penalties.leaves import leaves_of, unboxed
-from jaxobj.penalties.selection import path_of, selected
+from jaxobj.penalties.leaves import leaves_of
+from jaxobj.penalties.selection import entry_names, selected
 from jaxobj.penalties.weights import weights
 from jaxobj.plot.style import BLUE, finish, half_width, new_axes, percent
 
@@ -64,8 +64,7 @@ def _entries(covariance: Estimates) -> list[np.ndarray]:
     for k, leaf in enumerate(leaves_of(params)):
         if (is_floating(leaf.value) or isinstance(leaf.value, float)) and np.any(errors.get(leaf.path, 0)):
             value, error = (np.asarray(x, float) for x in (leaf.value, errors[leaf.path]))
-            name = path_of(unboxed(leaf)) or "params"
-            names = np.array([f"{name}{list(index) if index else ''}" for index in np.ndindex(value.shape)], object)
+            names = np.array(entry_names(leaf), object)
             found.append((value.ravel(), error.ravel(), np.full(value.size, k), names))
     if not found:
         raise ValueError("Every standard error is 0, so there is nothing to draw. Check jo.covariance's select=.")

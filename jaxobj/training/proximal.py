@@ -14,7 +14,7 @@ import optax
 from jax import Array
 
 from jaxobj.inputs.arrays import promoted
-from jaxobj.inputs.domains import Domain
+from jaxobj.inputs.domains import POSITIVE_FRACTION
 from jaxobj.inputs.names import function_name
 from jaxobj.inputs.trees import partition_trained
 from jaxobj.inputs.types import ArrayTree, PyTree
@@ -54,7 +54,7 @@ def proximal(
     if not isinstance(objective, Objective):
         raise TypeError("proximal reads the penalty from jo.objective(...) or jo.penalized(fn, penalty). Pass one.")
     if averaging is not None:
-        Domain(lambda x: (x > 0) & (x <= 1), "above 0 and at most 1").require("averaging", averaging)
+        POSITIVE_FRACTION.require("averaging", averaging)
     for fn in objective.penalty.functions:
         if hasattr(fn, "prox"):
             raise TypeError(

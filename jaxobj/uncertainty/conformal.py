@@ -9,11 +9,10 @@ from jax import Array
 
 from jaxobj.inputs.arrays import broadcast_together, is_concrete, leading, promoted, widened
 from jaxobj.inputs.conversion import as_array, require_same_order
-from jaxobj.inputs.domains import Domain, nan_unless
+from jaxobj.inputs.domains import POSITIVE_FRACTION, nan_unless
 from jaxobj.inputs.types import AnyArray, ArrayLike, Numeric
 from jaxobj.reduction.weighting import entry_weights, is_live, lined_up
 
-_LEVEL = Domain(lambda x: (x > 0) & (x <= 1), "above 0 and at most 1")
 _LARGEST_DENOMINATOR = 10**8  # Three times this fits an int32.
 _TRACED_DENOMINATOR = 10**6  # A float32 tells these steps apart.
 
@@ -36,9 +35,9 @@ def conformal_threshold(scores: ArrayLike, *, level: ArrayLike = 0.95, mask: Arr
         raise ValueError('scores is a scalar, but needs one value for each held-out row. Use reduction="none".')
     if np.ndim(level):
         raise ValueError(f"level has shape {np.shape(level)}, but must be a scalar. For several, use jax.vmap.")
-    _LEVEL.require("level", level, advice=" For 95%, pass 0.95.")
+    POSITIVE_FRACTION.require("level", level, advice=" For 95%, pass 0.95.")
     weights = np.array(True) if weights is None else leading(lined_up(weights, np.shape(scores)), np.ndim(scores))
-    return _threshold(scores, weights, *_as_fraction(level), _LEVEL.contains(level))
+    return _threshold(scores, weights, *_as_fraction(level), POSITIVE_FRACTION.contains(level))
 
 
 def _as_fraction(level: Numeric) -> tuple[Array | int, int]:

@@ -58,7 +58,7 @@ def _group_ids(kind: Kind | None, shape: tuple[int, ...]) -> tuple[Any, int]:
         return np.int32(0), 1
     if kind.ids is not None:
         return leading(kind.ids, len(shape)), kind.count
-    kept = [1 if {k, k - len(shape)} & set(kind.axes) else n for k, n in enumerate(shape)]
+    kept = kind.norms_shape(shape)
     return jnp.arange(math.prod(kept), dtype=jnp.int32).reshape(kept), math.prod(kept)
 
 
