@@ -1,4 +1,4 @@
-"""Factor a Hessian on the host: solves with it, and the directions in which it is flat."""
+"""Factor a Hessian on the host: a root of its inverse, and the directions in which it is flat."""
 
 import copy
 from collections.abc import Sequence
@@ -35,10 +35,6 @@ class Curvature:
         root = (directions[:, rises] / np.sqrt(values[rises])) @ self.kept.T
         unit = self.flat / np.linalg.norm(self.flat, axis=0)
         self.root = root - unit @ np.linalg.lstsq(unit, root, rcond=None)[0] if unit.size else root
-
-    def solve(self, vectors: np.ndarray) -> np.ndarray:
-        """H⁻¹ times a vector or each column of a matrix. Along flat directions it is the answer of least norm."""
-        return self.root @ (self.root.T @ vectors)
 
     def whitening(self) -> np.ndarray:
         """A basis B in which BᵀHB is near the identity, except where H is too flat for this measurement to tell."""

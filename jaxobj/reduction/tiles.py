@@ -16,6 +16,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxobj.inputs.arrays import is_concrete, is_floating, leading, widened
 from jaxobj.inputs.types import AnyArray, PyTree
+from jaxobj.numerics.blocks import even_size
 from jaxobj.numerics.sums import compensated_add, dot
 from jaxobj.reduction.totals import Extent, Totals
 from jaxobj.reduction.weighting import lined_up, live_in_any, live_rows, weight_total
@@ -95,8 +96,9 @@ class Tiles:
         shards = shard_count(rows[0])
         shards = shards if shards <= size else math.gcd(shards, size)
         length = self.total_rows // shards
-        count = -(-length // (size // shards))
-        self.layout = layout = _Layout(shards, length, -(-length // count))  # Even tiles overlap the least.
+        self.layout = layout = _Layout(
+            shards, length, even_size(length, size // shards)
+        )  # Even tiles overlap the least.
         self.live_only = live_only and layout.tiles > 1
         self.compensates = layout.tiles > plainly_added
         weights = jax.tree.map(lambda w: lined_up(leading(w, 1), (self.total_rows, *w.shape[1:])), weights)

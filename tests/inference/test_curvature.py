@@ -9,16 +9,20 @@ X = np.random.default_rng(0).normal(size=(30, 5))
 UNITS = np.array([1e-8, 1.0, 1e9, 3.0, 1e-3])
 
 
+def inverse(curvature):
+    return curvature.root @ curvature.root.T
+
+
 def test_units_do_not_matter():
     found = Curvature((X * UNITS).T @ (X * UNITS))
-    assert_close(found.solve(np.eye(5)) * np.outer(UNITS, UNITS), np.linalg.inv(X.T @ X), 1e-12)
+    assert_close(inverse(found) * np.outer(UNITS, UNITS), np.linalg.inv(X.T @ X), 1e-12)
     assert not found.flat.size and not found.falling.size and found.condition < 10
 
 
 def test_flat_directions_are_named_and_left_out():
     x = np.column_stack([X, 2 * X[:, 0], X[:, 1] - X[:, 2], np.zeros(30)])
     found = Curvature(x.T @ x)
-    assert_close(found.solve(np.eye(8)), np.linalg.pinv(x.T @ x), 1e-10)
+    assert_close(inverse(found), np.linalg.pinv(x.T @ x), 1e-10)
     assert sorted(found.named(found.flat, "abcdefgh").split("; ")) == ["a, f", "b, c, g", "h"]
 
 
@@ -26,7 +30,7 @@ def test_the_pseudo_inverse_survives_rounding_and_units():
     centring = np.eye(3) - 1 / 3
     matrix = np.kron((X * UNITS).T @ (X * UNITS), centring).astype(np.float32)
     units = np.repeat(UNITS, 3)
-    found = Curvature(matrix, np.finfo(np.float32).eps).solve(np.eye(15)) * np.outer(units, units)
+    found = inverse(Curvature(matrix, np.finfo(np.float32).eps)) * np.outer(units, units)
     assert_close(found, np.kron(np.linalg.inv(X.T @ X), centring), 1e-5)
 
 
@@ -41,4 +45,4 @@ def test_a_second_measurement_resolves_what_the_first_could_not():
     basis = first.whitening().astype(np.float32)
     second = first.refined(basis, basis.T.astype(float) @ (x.T @ (x @ basis)))
     assert first.flat.size and not second.flat.size
-    assert_close(second.solve(np.eye(5)), np.linalg.inv(x.T.astype(float) @ x), 2e-3)
+    assert_close(inverse(second), np.linalg.inv(x.T.astype(float) @ x), 2e-3)

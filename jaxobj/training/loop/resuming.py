@@ -88,5 +88,5 @@ def as_fit(setup: Setup, carry: Carry, history: np.ndarray, epochs: int, shuffle
         if x is not y or x.dtype != dtype
     }
     position = Position(epochs, int(carry.step), shuffler, carry.tally and carry.tally._asdict(), held)
-    model_state = copied(carry.model_state)
+    model_state: Any = copied(carry.model_state)
     return Fit(setup.params(shown, carry.own_state), history, plain(carry.state), model_state, position)
