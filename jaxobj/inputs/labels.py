@@ -8,6 +8,10 @@ def label_numbers(name: str, given: object, count: int, live: np.ndarray) -> np.
     labels = np.asarray(given)
     if labels.shape != (count,):
         raise ValueError(f"{name} has shape {labels.shape}, but needs one label for each of the {count} rows.")
+    if isinstance(given, list | tuple) and labels.tolist() != list(given):
+        labels = np.array(given, object)  # One dtype would make a NaN "nan", or round large ids together.
+    if isinstance(given, np.ma.MaskedArray) and np.ma.is_masked(given):
+        labels = np.where(given.mask, np.array(None), labels)
     labels = labels[live]
     try:
         is_missing = labels != labels

@@ -55,6 +55,8 @@ CASES = {
     r"params\[1\] is nan": dict(params=np.array([0, np.nan, 0])),
     "one label for each of the 60": dict(clusters=LABELS[1:]),
     "no label in row 7": dict(clusters=with_nan(Y)),
+    "no label in row 2": dict(clusters=["a", "b", np.nan] * 20),
+    "no label in row 1": dict(clusters=np.ma.masked_equal([0, -1, 1] * 20, -1)),
     "none missing": dict(clusters=pd.Series(["a", "b", pd.NA] * 20, dtype="string")),
     "at least two": dict(clusters=np.zeros(60)),
     "no live row": dict(batch=jo.Batch(X, Y, np.zeros(60, bool))),
@@ -76,6 +78,12 @@ CASES = {
 def test_refusals(message):
     with pytest.raises((ValueError, TypeError), match=message):
         jo.covariance(**dict(objective=SQUARES, params=W, batch=(X, Y)) | CASES[message])
+
+
+@pytest.mark.parametrize("labels", [["a", 1, "1"], [2**63, 2**63 + 1, -1]])
+def test_labels_that_one_dtype_would_merge_stay_apart(labels):
+    found, expected = (jo.covariance(SQUARES, W, (X, Y), clusters=x * 20).matrix for x in (labels, [0, 1, 2]))
+    np.testing.assert_array_equal(found, expected)
 
 
 def test_it_does_not_go_through_jit():
