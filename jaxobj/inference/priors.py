@@ -10,21 +10,17 @@ from jax import Array
 from jaxobj.inference.estimates import Estimates
 from jaxobj.inputs.arrays import promoted
 from jaxobj.inputs.trees import Others, partition_trained
+from jaxobj.numerics.vectors import joined, parted
 from jaxobj.penalties.kinds import L1, L2, Bounds
 from jaxobj.penalties.penalty import Penalty
 from jaxobj.tracing.compiling import compiled
 from jaxobj.tracing.programs import trace
-from jaxobj.training.solver.flat import joined, parted
 from jaxobj.training.solver.posed import OnVector
 
 
 def _plain(penalty: Penalty, others: Others, floats: list[Array], directions: Array) -> tuple[Array, Array]:
     gradient, bend = jax.linearize(jax.grad(lambda floats: promoted(penalty(others.combine(floats)))[0]), floats)
     return joined(gradient), jax.lax.map(lambda x: joined(bend(parted(x, floats))), directions, batch_size=64)
-
-
-def _run(program: OnVector, w: Array, directions: Array) -> Any:
-    return program(w, directions)
 
 
 class Prior:
@@ -61,7 +57,7 @@ class Prior:
         like, dtype = self.estimates.like, self.estimates.dtype
         along, w = directions.T.astype(dtype), (self.estimates.vector if at is None else at).astype(dtype)
         program = OnVector.of(trace(_plain, list(like), along, fixed=(self.plain, self.estimates.others)), like)
-        return tuple(np.asarray(x, np.float64).T for x in compiled(_run, program)(w, along))
+        return tuple(np.asarray(x, np.float64).T for x in compiled(OnVector.__call__, program)(w, along))
 
     def slope(self) -> np.ndarray:
         return self._slope + self._of_plain(np.zeros((len(self._slope), 1)))[0]

@@ -12,16 +12,17 @@ from jax import Array
 
 from jaxobj.inputs.arrays import is_concrete, is_floating, promoted, working_dtype
 from jaxobj.inputs.conversion import is_sparse
-from jaxobj.inputs.trees import Others, partition_trained, trainable
+from jaxobj.inputs.trees import Others, copied, partition_trained, trainable
 from jaxobj.inputs.types import Numeric, ObjectiveFunction, PyTree
 from jaxobj.numerics.cpu import by_platform
+from jaxobj.numerics.vectors import joined, parted
 from jaxobj.objectives.model_loss import ModelLoss
 from jaxobj.objectives.objective import Objective, batch_for, check_batch, keywords_for, penalized
 from jaxobj.penalties.interface import Combined
 from jaxobj.penalties.placed import Placed
 from jaxobj.tracing.compiling import on_device
 from jaxobj.tracing.programs import Program, trace
-from jaxobj.training.solver.flat import flattened, joined, parted
+from jaxobj.training.solver.flat import flattened
 from jaxobj.training.solver.problem import Problem
 
 
@@ -87,6 +88,10 @@ class Posed:
         self.cleaned = jax.tree.map(lambda x: _moved(x) if isinstance(x, np.ndarray) else x, self.cleaned)
         self.smooth = on_device(Objective(data, self.objective.penalty.plain, self.objective.scales))
 
+    def start(self) -> np.ndarray:
+        """The given parameters as one vector on the host."""
+        return np.concatenate([np.asarray(x, self.dtype).ravel() for x in self.floats])
+
     def reweighted(self, weight: object) -> "Posed":
         """With this in place of the mask and the weights. It must leave out all that they do."""
         posed = copy.copy(self)
@@ -103,8 +108,7 @@ class Posed:
             smooth: Objective, others: Others, batch: Any, kwargs: dict, floats: list, factor: Array, *xs: Array
         ) -> Any:
             batch = batch if inputs is None else batch._replace(inputs=batch.inputs.combine(xs))
-            # The keywords are a copy, whose NNX streams the model may draw from.
-            return fn(smooth, others.combine, lambda: jax.tree.map(lambda x: x, kwargs), batch, floats, factor)
+            return fn(smooth, others.combine, lambda: copied(kwargs), batch, floats, factor)
 
         batch = self.cleaned if inputs is None else self.cleaned._replace(inputs=inputs)
         factor = jax.ShapeDtypeStruct((), self.dtype)
@@ -158,6 +162,4 @@ def rows(smooth: Objective, tree: Callable, keywords: Callable, batch: Any, floa
     """The loss's entries as a vector. A plain function has none, and its gradient stands in."""
     if not isinstance(data := smooth.data, ModelLoss):
         return joined(value_and_gradient(smooth, tree, keywords, batch, floats, factor)[1])
-    return joined(
-        jax.tree.leaves(data.entries([[loss] for loss in data.parts.losses], tree(floats), batch, keywords()))
-    )
+    return joined(data.loss_entries(tree(floats), batch, keywords()))
