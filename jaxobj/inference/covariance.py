@@ -22,7 +22,7 @@ from jaxobj.inputs.trees import partition_trained, trainable
 from jaxobj.inputs.types import ArrayLike, Loss, Params, PyTree
 from jaxobj.losses.identity import require_smooth
 from jaxobj.objectives.loaders import unpacked
-from jaxobj.objectives.objective import Objective, batch_for, keywords_for, model_loss_of
+from jaxobj.objectives.objective import Objective, batch_for, keywords_for, model_loss_of, scales_on_host
 from jaxobj.penalties.penalty import as_strength
 from jaxobj.penalties.selection import Select, selected
 from jaxobj.training.solver.posed import Posed
@@ -30,14 +30,17 @@ from jaxobj.training.solver.posed import Posed
 MOST_PARAMETERS = 6000
 
 
-def _checked_losses(losses: tuple[Loss, ...], kind: str, clusters: object, prior: float) -> tuple[Loss, ...]:
+def _checked_losses(objective: Objective, kind: str, clusters: object, prior: float) -> tuple[Loss, ...]:
     """The losses whose Hessian is this kind's curvature."""
+    losses = model_loss_of(objective, "covariance").parts.losses
     if kind not in ("robust", "likelihood", "laplace"):
         raise ValueError(f'kind must be "robust", "likelihood" or "laplace", but is {kind!r}.')
     if kind != "robust" and clusters is not None:
         raise ValueError(f'kind="{kind}" takes all rows as independent. For clusters, use kind="robust".')
-    if kind != "robust" and len(losses) > 1:
-        raise ValueError(f'A scaled sum of several losses is no likelihood, as kind="{kind}" needs. Use kind="robust".')
+    if kind != "robust" and scales_on_host(objective).tolist() != [1]:
+        raise ValueError(
+            f'A scaled loss, or a sum of several losses, is no likelihood, as kind="{kind}" needs. Use kind="robust".'
+        )
     if kind != "laplace" and prior:
         raise ValueError(f'prior= is for kind="laplace". For kind="{kind}", fit with jo.l2 in the objective.')
     for loss in losses:
@@ -110,7 +113,7 @@ def covariance(
     given = unpacked(data.unpack, batch)
     require_untraced("covariance", (objective, params, given, clusters, prior, model_kwargs), "Call it outside them.")
     precision = float(as_strength("prior", prior))
-    losses = _checked_losses(data.parts.losses, kind, clusters, precision)
+    losses = _checked_losses(objective, kind, clusters, precision)
     estimates = _estimates(params, select)
     penalty = Prior(objective.penalty, estimates)
     rows = batch_for(objective, given, (model_kwargs, clusters))

@@ -44,6 +44,7 @@ CASES = {
     r"label_smoothing=0.1\) is not": of(functools.partial(jo.cross_entropy, label_smoothing=0.1), kind="likelihood"),
     "information of negative_binomial_nll": of(jo.negative_binomial_nll, kind="laplace"),
     "information of <lambda>": of(lambda a, b: (a - b) ** 2, kind="laplace"),
+    "A scaled loss": dict(objective=jo.objective(product, dict(a=jo.poisson_nll), scale=dict(a=0.5)), kind="laplace"),
     "several losses": of(dict(a=jo.poisson_nll, b=jo.poisson_nll), kind="likelihood"),
     r"pinball\(quantile=0.9\) has a kink": of(functools.partial(jo.pinball, quantile=0.9)),
     "no curvature in any row": dict(objective=jo.objective(product, lambda a, b: abs(a - b), penalty=jo.l2(1.0))),

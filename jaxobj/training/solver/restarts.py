@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxobj.penalties.kinds import L1
 from jaxobj.training.solver.descent import PASS, Descent, Progress
 from jaxobj.training.solver.directions import Memory
 from jaxobj.training.solver.kinks import LARGEST
@@ -121,8 +122,11 @@ def _judged(descent: Descent, old: _Round, finding: Finding, is_small: Array, nu
     little = jnp.where(is_flat.any() & ~is_small & (point.w.size <= LARGEST), 1e-3, 4 * eps) * size
     has_gained = ~(point.value >= old.before - little) | (finding.gain < old.finding.gain / 2)
     is_done = finding.is_minimum & (is_small | (error <= 1)) & (descent.tolerance is None)
-    # Unresolved directions may hold more than a symmetry where the terms of the value largely cancel.
-    is_done &= ~(finding.spectrum.is_doubtful & (eps * energy > 1e-3 * size) & (number == 1))
+    # Unresolved directions may hold more than a symmetry where the terms of the value largely cancel, or where a
+    # residual that passes for rounding is much of an L1's strength.
+    l1 = descent.problem.strength(L1, point.w)
+    is_blurred = (eps * energy > 1e-3 * size) | ((l1 > 0) & (jnp.abs(descent.problem.residual(point)) > l1 / 16)).any()
+    is_done &= ~(finding.spectrum.is_doubtful & is_blurred & (number == 1))
     goes_on = ((finding.lower != point.w).any() | (has_gained & ~is_done)) & (number < _RESTARTS)
     is_doubtful = is_minimum & finding.spectrum.is_doubtful
     verdicts = {

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from jaxobj.numerics.products import product
+from jaxobj.penalties.kinds import L1
 from jaxobj.training.solver.descent import PASS, vanishing
 from jaxobj.training.solver.lanes import eigh, thin_svd
 from jaxobj.training.solver.problem import PROBES, Point, Problem
@@ -92,6 +93,11 @@ def examine(problem: Problem, point: Point, survey: Survey, is_small: Array) -> 
         [jnp.where(is_faint, w, 0), product(jnp.where(is_weak, parts, 0), directions), jnp.where(passes, 0, w)]
     )
     down = jnp.where(is_saddle, directions[steepest] * jnp.sqrt(1e3 * noise / jnp.abs(values[steepest])), 0)
+    # Where the loss is flat, an L1's slope may be as small as rounding, and still lead far.
+    flat, l1 = product(jnp.where(is_resolved, 0, slopes), directions), problem.strength(L1, w)
+    flat /= jnp.abs(flat).max()
+    slide = flat * ((l1 * w * flat).sum() / (l1 * flat * flat).sum())
+    down = jnp.where(is_saddle | ~jnp.isfinite(slide).all(), down, slide)
     is_slight = loose & (curvature * w * w <= 1e-3 * size + noise / 8)
     signs = jnp.where(residual == 0, (-1.0) ** np.arange(w.size).astype(w.dtype), -jnp.sign(residual))
     ways = jnp.vstack([jnp.where(can_run[None], ways, 0), down, jnp.where(is_slight, signs * jnp.abs(w), 0)])

@@ -192,6 +192,8 @@ class LinearWalker:
             linear.loss, columns, shrinker, metric, (w, slopes), strengths, self._tolerance
         )
         w[:, -1] -= w @ columns.means
+        # What passes for rounding is set by the curvature at the start, so that must not have gone.
+        is_done &= 4 * slopes.second.max(0).sum() > bends.sum()
         whole, curvature = np.zeros_like(starts), np.zeros_like(starts)
         whole[:, index] = w
         curvature[:, index] = metric.diagonal + columns.means**2 * bends.sum() + 2 * strengths[:, None] * shrinker.l2
