@@ -103,7 +103,8 @@ def cross_validate(
     if not is_trusted.any():
         raise ValueError(
             f"No strength has a held-out loss that can be trusted. The fits ended {named_statuses(held_out.status)}. "
-            "If they did not converge, pass a tolerance=, more max_steps= or stronger strengths=. If they did, a "
+            "A fit diverges if its fold holds out all of a class: pass folds= as labels that spread each class. For "
+            "others that failed, pass a tolerance=, more max_steps= or stronger strengths=. If all converged, a "
             "held-out loss is not finite, or a row decides its own fit, which needs folds=10 and not leave-one-out."
         )
     mean, error = (np.where(is_trusted, x, np.nan).astype(posed.dtype) for x in (mean, error))

@@ -93,7 +93,10 @@ class Linearised:
         try:
             self.outputs: jax.ShapeDtypeStruct = traced(0.0).code.result.outputs
         except Exception as error:
-            error.add_note("Leave-one-out gives the model each row alone. If it cannot take that, use folds=10.")
+            error.add_note(
+                "Leave-one-out gives the model each row alone. Put what has a value for each row in the inputs, and "
+                "not in a keyword or a closure, or use folds=10."
+            )
             raise
         self._program = OnVector.of(traced(self.outputs), posed.like)
 

@@ -132,3 +132,24 @@ def test_a_model_that_only_looks_linear_gets_its_own_answer(model):
         objective = jo.objective(model, jo.huber, penalty=jo.l1(path.strengths[k]))
         assert jo.kkt_residual(objective, jax.tree.map(lambda x, k=k: x[k], path.params), batch) < 1e-4
     assert not path.params["w"][0].any() and path.params["w"][1].any()
+
+
+def with_offsets(offsets):
+    return jo.objective(lambda p, x: linear(p, x) + offsets, jo.poisson_nll, penalty=jo.l1(1.0))
+
+
+@pytest.mark.parametrize("offset", [10.0, 20.0])
+def test_the_first_strength_when_the_intercept_has_far_to_go(offset):
+    x, y = X[:, :3], LOSSES["poisson"][1]
+    path = jo.path(with_offsets(np.full(400, offset)), zeros_for(x), (x, y), strengths=3)
+    assert_close(path.strengths[0], np.abs(x.T @ (y - y.mean())).max() / 400, 1e-3)
+    assert path.converged.all()
+
+
+def test_a_weak_l1_acts_where_the_loss_is_flat():
+    """Each row has one level of each factor, so the least L1 norm puts the median level at 0."""
+    levels, rng = np.indices((5, 5, 5)).reshape(3, -1).T, np.random.default_rng(1)
+    x, offsets = np.eye(5)[levels].reshape(125, 15), rng.normal(5, 1, 125)
+    y = rng.poisson(np.exp(offsets - 2 + x @ rng.normal(size=15) / 4))
+    path = jo.path(with_offsets(offsets), zeros_for(x), (x, y), strengths=[1e-3, 1e-4])
+    assert path.converged.all() and np.abs(np.median(path.params["w"].reshape(6, 5), 1)).max() < 0.03

@@ -80,13 +80,13 @@ def examine(problem: Problem, point: Point, survey: Survey, is_small: Array) -> 
     is_covered = (~loose | is_small | (wanted & (wanted.sum(dtype=jnp.int32) <= len(values)))).all()
     allowed = PASS * eps * size + jnp.minimum(crossed, 1e-4 * size) + floor
     spectrum = Spectrum(directions, values, is_real, is_resolved, slopes, allowed)
-    passes = is_covered & is_level & (gain <= allowed)
+    passes = is_covered & is_level & (gain <= allowed) & (values.min() >= -8 * _RESOLVED * eps * values.max())
 
     # Directions along which, by the Hessian, taking w to 0 costs next to nothing; all of w; one that bends down;
     # and one that moves each slight weight downhill by its own size.
     can_run = loose & jnp.isinf(problem.kinked.inside(jnp.where(w > 0, jnp.inf, -jnp.inf).astype(w.dtype)))
     costs = jnp.abs(values) * parts * parts / 2
-    is_weak = (jnp.abs(values) < 1e3 * PASS * eps + _BLUR) & (costs < 1e-2 * size + noise)
+    is_weak = (jnp.abs(values) < 1e3 * PASS * eps + _BLUR) & ((costs < 1e-2 * size + noise) | ~is_resolved)
     is_faint, steepest = curvature * w * w <= noise / 8, jnp.argmin(values)
     is_saddle = is_resolved[steepest] & (values[steepest] < -1e3 * eps)
     ways = jnp.stack(
@@ -105,7 +105,7 @@ def examine(problem: Problem, point: Point, survey: Survey, is_small: Array) -> 
 
     inward, outward, margin = rises[:3, 0], rises[:3, 1], noise + vanishing(size)
     margins = margin + np.array([0, 1, 0], w.dtype) * jnp.minimum(jnp.where(is_weak, costs, 0).sum(), _BLUR * size)
-    is_one_sided = ~(inward <= 30 * margins)
+    is_one_sided = ~(inward <= 2 * margins)
     is_cliff = (jnp.abs(ways[0]).max() > 16) & ~passes & ~jnp.isfinite(outward[0])
     runs_off = (is_one_sided & (jnp.abs(outward) <= jnp.fmin(margins, inward / 300))).any() | (
         is_one_sided[0] & is_cliff
