@@ -12,7 +12,6 @@ from jaxobj.inputs.arrays import broadcast_together, is_concrete, is_floating, w
 from jaxobj.inputs.domains import NON_NEGATIVE, PADDING_ADVICE, Domain
 from jaxobj.inputs.types import Numeric
 from jaxobj.losses.kernel import Formula, Kernel
-from jaxobj.numerics.cpu import with_one_per_row
 from jaxobj.numerics.sums import row_sum, total_and_count
 from jaxobj.sharding import is_sharded
 
@@ -112,11 +111,6 @@ def at_label(scores: Array, labels: Array) -> Array:
     if is_sharded(scores, -1):
         return row_sum(jnp.where(is_label(scores, labels), scores, 0))
     return jnp.take_along_axis(scores, labels[..., None], -1, mode="clip", wrap_negative_indices=False)
-
-
-def with_label(scores: Array, labels: Array, value: Array) -> Array:
-    """The scores with `value` at each row's class index."""
-    return with_one_per_row(scores, labels, value, is_label)
 
 
 def as_distribution(scores: Array, labels: Array) -> Array:

@@ -12,23 +12,19 @@ from jaxobj.inputs.arrays import promoted
 from jaxobj.inputs.conversion import as_array
 from jaxobj.inputs.domains import FRACTION, NON_NEGATIVE
 from jaxobj.inputs.types import ArrayLike
-from jaxobj.losses.classes import as_distribution, at_label, is_label, labelled, rowwise, with_label
+from jaxobj.losses.classes import as_distribution, at_label, is_label, labelled, rowwise
 from jaxobj.losses.focus import focused
 from jaxobj.losses.kernel import Quotient
-from jaxobj.numerics.softmax import Softmax, peak_of, shift, softmax, softmax_around
+from jaxobj.numerics.softmax import Softmax, peak_of, shift, softmax
 from jaxobj.numerics.special import exp_gap, times
 from jaxobj.numerics.sums import row_sum, row_sum_and_count
-
-
-def _softmax_for(logits: Array, labels: Array) -> Softmax:
-    return softmax_around(logits, at_label(logits, labels)) if labels.ndim < logits.ndim else softmax(logits)
 
 
 def _log_loss(logits: Array, labels: Array, p: Softmax) -> tuple[Array, Array]:
     """Cross-entropy, with a last axis of length 1, and its slope times `p.total`."""
     if labels.ndim < logits.ndim:
         own = shift(at_label(logits, labels), p.peak)
-        return p.log_total - own, with_label(p.exp, labels, -p.others(jnp.exp(own)))
+        return p.log_total - own, jnp.where(is_label(logits, labels), -p.others(jnp.exp(own)), p.exp)
     mass = row_sum_and_count(labels, labels < 0)[0]  # As in the check of the labels, so it is found once.
     value = row_sum(times(labels, -p.shifted)) + mass * p.log_total
     return value, (mass * p.exp - labels) - labels * p.rest
@@ -65,10 +61,9 @@ def cross_entropy(
 
 @labelled(label_smoothing=FRACTION, z_loss=NON_NEGATIVE)
 def _cross_entropy(logits: Array, labels: Array, *, label_smoothing: Array, z_loss: Array) -> tuple:
-    is_plain = _is_off(label_smoothing) and _is_off(z_loss)
-    p = _softmax_for(logits, labels) if is_plain else softmax(logits)
+    p = softmax(logits)
     value, slope = _log_loss(logits, labels, p)
-    if is_plain:
+    if _is_off(label_smoothing) and _is_off(z_loss):
         return value[..., 0], Quotient(slope, p.total)
     # Each option adds a multiple of p to the slope, and smoothing takes a constant off it.
     share = per_probability = _per_row(label_smoothing)
@@ -82,8 +77,6 @@ def _cross_entropy(logits: Array, labels: Array, *, label_smoothing: Array, z_lo
         log_partition = p.peak + p.log_total
         pull = times(_per_row(z_loss), log_partition)
         value, per_probability = value + times(pull, log_partition), per_probability + 2 * pull
-    if labels.ndim < logits.ndim:  # Writing into p.exp would copy it, now that it is read again.
-        slope = jnp.where(is_label(logits, labels), -p.others(p.exp), p.exp)
     return value[..., 0], Quotient((1 - share) * slope + per_probability * p.exp - uniform, p.total)
 
 
@@ -105,7 +98,7 @@ def focal(logits: ArrayLike, labels: ArrayLike, *, gamma: ArrayLike = 2.0) -> Ar
 
 @labelled(gamma=NON_NEGATIVE)
 def _focal(logits: Array, labels: Array, *, gamma: Array) -> tuple:
-    p = _softmax_for(logits, labels)
+    p = softmax(logits)
     log_loss, slope = _log_loss(logits, labels, p)
     if labels.ndim < logits.ndim:
         own = jnp.exp(shift(at_label(logits, labels), p.peak))

@@ -24,7 +24,6 @@ _Result = TypeVar("_Result")
 _BLOCK = 4096  # Terms added in sequence: few enough to bound rounding, and blocks are shared among cores.
 _SHORTEST_BLOCK = 32
 _WORTH_FUSING = 1 << 15
-_WORTH_SCATTERING = 128
 
 
 def by_platform(*args: Any, cpu: Callable[..., _Result], default: Callable[..., _Result]) -> _Result:
@@ -87,22 +86,6 @@ def unfused(x: Array) -> Array:
 def stored(x: Array) -> Array:
     """A transposed operand, written out. Folded into its product, the transpose makes that three times slower."""
     return by_platform(x, cpu=jax.lax.optimization_barrier, default=_same)
-
-
-def with_one_per_row(x: Array, index: Array, value: Array, is_index: Callable[[Array, Array], Array]) -> Array:
-    """`x` with `value` at each row's index. On a long row, writing in place beats comparing every index."""
-
-    def compare(x: Array, index: Array, value: Array) -> Array:
-        return jnp.where(is_index(x, index), value, x)
-
-    def put(row: Array, index: Array, value: Array) -> Array:
-        return row.at[index].set(value[0], wrap_negative_indices=False)
-
-    if x.shape[-1] < _WORTH_SCATTERING or is_sharded(x, -1):
-        return compare(x, index, value)
-    for _ in range(index.ndim):
-        put = jax.vmap(put)
-    return by_platform(x, index, value, cpu=put, default=compare)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))

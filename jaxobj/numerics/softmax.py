@@ -53,18 +53,8 @@ _sum_less_one.defjvps(lambda tangent, *_: tangent.sum(-1, keepdims=True))
 
 
 def softmax(logits: Array) -> Softmax:
-    return _softmax(logits, peak_of(logits))
-
-
-def _softmax(logits: Array, peak: Array) -> Softmax:
+    peak = peak_of(logits)
     shifted = shift(logits, peak)
     exp = jnp.exp(shifted)
     rest = _sum_less_one(exp)
     return Softmax(peak, shifted, exp, rest, 1 + rest, jnp.log1p(rest))
-
-
-def softmax_around(logits: Array, own: Array) -> Softmax:
-    """A faster `softmax` for a caller that overwrites the entry whose logit is `own`."""
-    # Reading `own` first lets XLA write the exponentials over the logits.
-    peak = jnp.maximum(peak_of(logits), jax.lax.stop_gradient(own))
-    return _softmax(logits, peak)

@@ -20,7 +20,7 @@ def test_export_gives_each_platform_its_own_tiles_and_code(platform, tile):
     args = [jax.ShapeDtypeStruct(*x) for x in [((8192, 16), "float32"), ((16, 32768), "float32"), ((8192,), "int32")]]
     text = jax.export.export(jax.jit(jax.grad(head_value, 1)), platforms=[platform])(*args).mlir_module()
     assert set(re.findall(r"stablehlo.exponential .*<(\d+)x32768x", text)) == {str(tile)}
-    for trick in SEVERAL_OPERANDS, "stablehlo.scatter", "optimization_barrier":
+    for trick in SEVERAL_OPERANDS, "optimization_barrier":
         assert bool(re.search(trick, text)) == (platform == "cpu")
 
 

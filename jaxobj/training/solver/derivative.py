@@ -31,8 +31,8 @@ def held(tree: PyTree) -> Any:
 @jax.jit
 def _spoiled(results: PyTree, inputs: PyTree, is_sound: Array | bool = False) -> Any:
     """The results. Unless `is_sound`, their derivative in each of the inputs is NaN, as that of 0 · √0 is."""
-    moves = [change_of(x) for x in jax.tree.leaves(inputs) if is_floating(x)]
-    zero = 0 * jnp.sqrt(jnp.where(is_sound, 1, sum((x.sum().astype(jnp.float32) for x in moves), jnp.float32(0))))
+    moves = [change_of(x.sum(dtype=jnp.float32)) for x in jax.tree.leaves(inputs) if is_floating(x)]
+    zero = 0 * jnp.sqrt(jnp.where(is_sound, 1, sum(moves, jnp.float32(0))))
     return jax.tree.map(lambda x: x + zero.astype(x.dtype), results)
 
 
